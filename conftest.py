@@ -1,0 +1,34 @@
+"""Set-up for the tests and the docstring examples: four CPU devices, float32 and strict broadcasting."""
+
+import os
+
+os.environ["MPLBACKEND"] = "Agg"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax  # noqa: E402
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _example_names(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        import jaxsim
+
+        doctest_namespace.update(np=np, jax=jax, jaxsim=jaxsim, tmp_path=request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _release_programs():
+    """Thousands of live compiled programs would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,1 @@
+"""The class structure of single layers."""

@@ -1,0 +1,85 @@
+"""The class measures of every layer in a set, in one loop for each bucket of widths."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxsim._classes.neighbours import chance_entropy, entropies
+from jaxsim._classes.scatter import Classes, Directions, fisher, separation
+from jaxsim._devices import Devices
+from jaxsim._engine.bank import Counted, pad_to, pick
+from jaxsim._engine.plan import buckets_of
+from jaxsim._engine.run import Task, pair_sums, sizes_of
+from jaxsim._engine.sharding import local_rows, on_devices, unsharded
+from jaxsim._engine.side import in_order, parts_in
+from jaxsim._inputs.labels import Labels
+from jaxsim._inputs.rows import Inputs
+from jaxsim._linalg.basics import loop
+from jaxsim._measures.bounds import participation
+from jaxsim._measures.cka import CKA
+
+
+class Neighbourhoods(NamedTuple):
+    per_sample: Float[Array, "layers k samples"]
+    entropy: Float[Array, "layers k"]
+    order: Float[Array, "layers k"]
+    chance: Float[Array, " k"]
+
+
+def _over_layers(
+    f: Callable[[Array, Classes], Any], inputs: Inputs, labels: Labels, raw: bool
+) -> tuple[Any, Classes]:
+    (parts,), keep = inputs.rows(keep_offset=raw)
+    n, widths = parts[0].shape[1], tuple(x.shape[2] for x in parts for _ in range(len(x)))
+    classes, buckets = Classes.of(labels, Counted(keep, n, Devices())), buckets_of(widths, 2 * n * n, n)
+
+    def of_bucket(bucket: tuple[int, ...]) -> Any:
+        own, width = parts_in(parts, bucket), max(widths[i] for i in bucket)
+
+        def of_layer(i: Array) -> Any:
+            return f(pick(own, i, lambda x: pad_to(x.astype(inputs.dtype), width)), classes)
+
+        return loop(of_layer, jnp.arange(len(bucket)))
+
+    return in_order([of_bucket(bucket) for bucket in buckets], sum(buckets, ())), classes
+
+
+@jax.jit
+def fisher_ratios(inputs: Inputs, labels: Labels) -> Float[Array, " layers"]:
+    return unsharded(lambda *arguments: _over_layers(fisher, *arguments, raw=False)[0], inputs, labels)
+
+
+@jax.jit
+def cosine_separations(inputs: Inputs, labels: Labels) -> Float[Array, " layers"]:
+    def of_layer(z: Array, classes: Classes) -> Array:
+        return separation(Directions.of(z, classes.counted), classes)
+
+    return unsharded(lambda *arguments: _over_layers(of_layer, *arguments, raw=True)[0], inputs, labels)
+
+
+@partial(jax.jit, static_argnums=2)
+def neighbourhoods(inputs: Inputs, labels: Labels, sizes: tuple[int, ...]) -> Neighbourhoods:
+    def of_layer(z: Array, classes: Classes) -> Array:
+        return entropies(Directions.of(z, classes.counted), classes, sizes)
+
+    def body(inputs: Inputs, labels: Labels) -> Neighbourhoods:
+        per_sample, classes = _over_layers(of_layer, inputs, labels, raw=True)
+        entropy, chance = jnp.nanmean(per_sample, axis=2), chance_entropy(classes, sizes, inputs.dtype)
+        order = jnp.where(chance[None] > 0, 1 - entropy / chance[None], jnp.nan)
+        return Neighbourhoods(per_sample, entropy, order, chance)
+
+    return unsharded(body, inputs, labels)
+
+
+@jax.jit
+def participation_ratios(inputs: Inputs) -> Float[Array, " layers"]:
+    def body(inputs: Inputs, devices: Devices) -> Array:
+        rows, devices = local_rows(inputs, devices)
+        layers = pair_sums(rows, CKA(), devices, Task(tuple((i, i) for i in range(sizes_of(rows)[0])))).x
+        return devices.agree(jnp.where(layers.square > 0, jnp.maximum(participation(layers), 1), jnp.nan))
+
+    return on_devices(body, inputs, None)

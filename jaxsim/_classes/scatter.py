@@ -1,0 +1,84 @@
+"""Measures of how far apart the classes lie, from their means and spreads alone."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsim._engine.bank import Counted, center
+from jaxsim._inputs.labels import Labels
+from jaxsim._linalg.basics import divide, eps, root, sum_squares
+
+
+class Classes(NamedTuple):
+    codes: Int[Array, " samples"]
+    sizes: Int[Array, " classes"]
+    counted: Counted
+    usable: Bool[Array, ""]
+    """Whether there are two classes or more, and every counted label is in range."""
+
+    @staticmethod
+    def of(labels: Labels, counted: Counted) -> "Classes":
+        keep, inside = counted.mask, (labels.codes >= 0) & (labels.codes < labels.classes)
+        codes = jnp.where(keep & inside, labels.codes, 0)
+        sizes = jax.ops.segment_sum(keep.astype(jnp.int32), codes, labels.classes)
+        return Classes(codes, sizes, counted, ((sizes > 0).sum() > 1) & jnp.all(inside | ~keep))
+
+    def sum(self, x: Array) -> Array:
+        return jax.ops.segment_sum(x, self.codes, len(self.sizes))
+
+    def scatter(self, x: Float[Array, "n d"]) -> tuple[Float[Array, "classes d"], Float[Array, " classes"]]:
+        """Each class's mean, and its sum of squared distances to that mean."""
+        weights = divide(1, self.sizes.astype(x.dtype))[:, None]
+        means = self.sum(x) * weights
+        means += self.sum(self.counted.zero_others(x - means[self.codes])) * weights  # the first sum's error
+        return means, self.sum(jnp.sum(self.counted.zero_others(x - means[self.codes]) ** 2, axis=1))
+
+
+def fisher(z: Float[Array, "n d"], classes: Classes) -> Float[Array, ""]:
+    """Over all pairs of c classes, the mean of ‖μᵢ − μⱼ‖² is 2/(c − 1) times the scatter of the means."""
+    x, scale, _ = center(z, classes.counted)
+    means, spreads = classes.scatter(x * root(divide(classes.counted.count.astype(x.dtype), sum_squares(x))))
+    present = classes.sizes > 0
+    count = jnp.maximum(present.sum(), 2).astype(x.dtype)
+    between = (
+        sum_squares(jnp.where(present[:, None], means - means.sum(axis=0)[None] / count, 0)) * 2 / (count - 1)
+    )
+    within = divide(spreads, classes.sizes.astype(x.dtype)).sum() * 2 / count
+    # In logarithms, since the derivative of a quotient would square the floor.
+    ratio = between * jnp.exp(-jnp.log(jnp.maximum(within, 1e-20)))
+    return jnp.where(classes.usable & (scale > 0), ratio, jnp.nan)
+
+
+class Directions(NamedTuple):
+    """Unit vectors. A zero row has no direction, and lies at cosine distance 1 from every other."""
+
+    unit: Float[Array, "n d"]
+    zero: Bool[Array, " n"]
+    usable: Bool[Array, ""]
+    """False if a counted value is not finite, or if all rows point the same way."""
+
+    @staticmethod
+    def of(z: Float[Array, "n d"], counted: Counted) -> "Directions":
+        z = counted.zero_others(z)
+        finite = jnp.isfinite(z).all()
+        z = jnp.where(finite, z, 0)
+        largest = jax.lax.stop_gradient(jnp.abs(z).max(axis=1, keepdims=True))
+        z = z * divide(1, largest)
+        unit = z * divide(1, root(jnp.sum(z * z, axis=1, keepdims=True)))
+        spread = jnp.sum(counted.zero_others(unit - unit[counted.mask.argmax()][None]) ** 2, axis=1).max()
+        return Directions(unit, counted.mask & (largest[:, 0] == 0), spread > (4 * eps(z)) ** 2)
+
+
+def separation(directions: Directions, classes: Classes) -> Float[Array, ""]:
+    """The cosine distance of unit vectors is half their squared distance, so sums over pairs are scatters."""
+    x, scale, _ = center(directions.unit, classes.counted)
+    means, spreads = classes.scatter(x * scale)
+    sizes, n = classes.sizes.astype(x.dtype), classes.counted.count.astype(x.dtype)
+    zeros = classes.sum(directions.zero.astype(x.dtype))
+    within = jnp.sum(sizes * spreads + zeros * (sizes - 1))
+    between = jnp.sum((n - sizes) * (spreads + zeros) + n * sizes * jnp.sum(means * means, axis=1))
+    between, pairs = divide(between, jnp.sum(sizes * (n - sizes))), jnp.sum(sizes * (sizes - 1))
+    ratio = divide(between, jnp.maximum(divide(within, pairs), 1e-20 * between))
+    return jnp.where(classes.usable & directions.usable & (pairs > 0), ratio, jnp.nan)

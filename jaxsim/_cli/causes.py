@@ -1,0 +1,50 @@
+"""Why a layer's scores are undefined."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxsim._inputs.checks import gather_inputs
+from jaxsim._inputs.layers import one_layer
+from jaxsim._measures.base import Measure
+from jaxsim._sets import pairwise
+
+_KERNELS = {
+    "debiased_cka": "its U-centred kernel vanishes",
+    "rbf_cka": "the median distance of its rows is 0",
+}
+
+
+def cause(count: int, finite: bool, constant: bool, measure: Measure) -> str | None:
+    if not finite:
+        return "it holds NaN or infinity in a counted row"
+    if count < measure.min_rows:
+        return f"{measure.name} needs {measure.min_rows} counted rows, and there are {count}"
+    return "it is constant" if constant else None
+
+
+def cause_in_array(x: Any, rows: dict[str, Any], measure: Measure) -> str | None:
+    ((pooled,),), keep = gather_inputs([one_layer(x, "x")], **rows).rows()
+    counted = np.asarray(pooled[0] if keep is None else pooled[0][keep])
+    found = cause(
+        len(counted), bool(np.isfinite(counted).all()), bool((counted == counted[:1]).all()), measure
+    )
+    if found is None and np.isnan(pairwise([x], measure=measure.name, **rows).values[0, 0]):
+        return _KERNELS.get(measure.name)
+    return found
+
+
+def causes_in_state(state: Any, side: int, measure: Measure) -> Iterable[tuple[str, str | None]]:
+    own = state.sides[side]
+    for i, name in enumerate(state.spec.names[side]):
+        found = cause(state.count, bool(own.finite[i]), bool(own.scale[i] == 0), measure)
+        yield name, found or (None if own.own[i].any() else _KERNELS.get(measure.name))
+
+
+def report(path: Any, causes: Iterable[tuple[str, str | None]]) -> Mapping[str, str]:
+    found = {name: why for name, why in causes if why}
+    for name, why in found.items():
+        print(f"jaxsim: warning: layer {name!r} of {path} is undefined (NaN): {why}.", file=sys.stderr)
+    return found

@@ -1,0 +1,130 @@
+"""The arguments of the command, and how it reports errors."""
+
+import argparse
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from jaxsim._cli.compare import compare
+from jaxsim._cli.demo import demo
+from jaxsim._cli.profile import profile
+from jaxsim._inputs.rows import Reduce
+from jaxsim._measures.bures import Method
+from jaxsim._measures.registry import MEASURES
+
+_FILES = "a .npz, .safetensors or .npy file, or a folder of .npy files"
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"([\d.e]+) *(?:([KMGT])i?)?B?", text, re.IGNORECASE)
+    if match is None:
+        raise ValueError(text)
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    add = shared.add_argument
+    add("--layers", nargs="+", metavar="NAME", help="names or shell patterns of the layers to use, in order")
+    add(
+        "--mask",
+        type=Path,
+        metavar="FILE",
+        help="an array with an entry a sample or a position; above 0 counts",
+    )
+    add(
+        "--reduce",
+        choices=get_args(Reduce),
+        default="flatten",
+        help="what becomes of positions (default: flatten)",
+    )
+    add("--feature-axis", type=int, default=-1, metavar="AXIS", help="1 for NCHW (default: -1)")
+    add("--layer-axis", type=int, metavar="AXIS", help="for a file that holds one stack of layers")
+    add("--json", type=Path, metavar="FILE", help="write the result as JSON")
+    add("--plot", type=Path, metavar="FILE", help="write a picture: .png, .svg or .pdf")
+
+    parser = argparse.ArgumentParser(prog="jaxsim", description="Compare neural representations.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser(
+        "compare", parents=[shared], help="score every layer of A against every layer of B"
+    )
+    command.set_defaults(run=compare)
+    add = command.add_argument
+    add("a", type=Path, metavar="A", help=_FILES)
+    add("b", type=Path, metavar="B", nargs="?", help="the same (default: A itself)")
+    add("--measure", choices=MEASURES, default="cka", help="(default: cka)")
+    add("--layers-b", nargs="+", metavar="NAME", help="the layers of B, if not those of --layers")
+    add("--method", choices=get_args(Method), help="the solver for nbs and the distances")
+    add("--bandwidth", type=float, help="for rbf_cka")
+    add("--memory-limit", type=size, metavar="SIZE", help="working memory, such as 512MiB (default: 1GiB)")
+    add(
+        "--batch-size",
+        type=count,
+        metavar="N",
+        help="stream N samples at a time; larger files stream by themselves",
+    )
+    add("--permutations", type=count, metavar="N", help="test each cell against N shuffles of the samples")
+    add("--seed", type=int, default=0, help="for the shuffles (default: 0)")
+
+    command = commands.add_parser(
+        "profile", parents=[shared], help="measure the class structure of each layer"
+    )
+    command.set_defaults(run=profile)
+    add = command.add_argument
+    add("a", type=Path, metavar="A", help=_FILES)
+    add(
+        "--labels",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="an array file, or UTF-8 text with a label a line",
+    )
+    add(
+        "--k",
+        "-k",
+        type=int,
+        nargs="+",
+        default=[4, 8, 16, 32, 64],
+        help="neighbours (default: 4 8 16 32 64)",
+    )
+
+    command = commands.add_parser(
+        "demo", help="train two small networks on handwritten digits, and compare them"
+    )
+    command.set_defaults(run=demo)
+    command.add_argument(
+        "--output",
+        type=Path,
+        default=Path("jaxsim-demo"),
+        metavar="FOLDER",
+        help="for the heatmaps (default: jaxsim-demo)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"jaxsim: warning: {message}", file=sys.stderr)
+        try:
+            arguments.run(arguments)
+        except ModuleNotFoundError as error:
+            message = f"{error}. Install jaxsim with the extra 'demo' or 'plot', as in: pip install '.[demo]'"
+        except (OSError, ValueError, TypeError) as error:
+            message = " ".join(str(error).splitlines())
+        except KeyboardInterrupt:
+            return 130
+        else:
+            return 0
+    print(f"jaxsim: error: {message}", file=sys.stderr)
+    return 1

@@ -1,0 +1,40 @@
+"""`jaxsim profile`."""
+
+from argparse import Namespace
+
+import numpy as np
+
+from jaxsim import plot
+from jaxsim._classes.profile import profile as profile_layers
+from jaxsim._cli.causes import cause_in_array, report
+from jaxsim._cli.files import check_outputs, read_labels, read_layers, row_options, write_outputs
+from jaxsim._inputs.layers import warn
+from jaxsim._measures.cka import CKA
+from jaxsim._results import number
+
+
+def profile(arguments: Namespace) -> None:
+    check_outputs(arguments)
+    layers, rows = read_layers(arguments.a, arguments.layers, arguments.layer_axis), row_options(arguments)
+    result = profile_layers(layers, read_labels(arguments.labels), k=tuple(arguments.k), **rows)
+    chances = dict(zip(result.k, np.asarray(result.label_entropy_chance), strict=True))
+    print(result)
+    print("CKA and NBS are with the layer before. PR is the participation ratio.")
+    print("LLE at chance:", ", ".join(f"{number(value)} (k = {k})" for k, value in chances.items()))
+    if too_large := [k for k, value in chances.items() if np.isnan(value)]:
+        warn(
+            f"k = {', '.join(map(str, too_large))} is undefined (NaN): k must be below the number of samples."
+        )
+    parallel = "its rows all point the same way, or no class has two samples"
+    suspects = [name for name, bad in zip(layers, np.isnan(result.cosine_separation), strict=True) if bad]
+    undefined = report(
+        arguments.a, [(name, cause_in_array(layers[name], rows, CKA()) or parallel) for name in suspects]
+    )
+    record = {
+        "command": "profile",
+        "a": arguments.a,
+        "labels": arguments.labels,
+        **vars(result),
+        "undefined": undefined,
+    }
+    write_outputs(arguments, record, lambda: plot.profile(result))

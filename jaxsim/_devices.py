@@ -1,0 +1,57 @@
+"""The collectives that let one program serve one device or many."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+
+@dataclass(frozen=True)
+class Devices:
+    """The mapped axis that shares a job, if any, and whether each device holds only some of the rows."""
+
+    axis: Hashable | None = None
+    split: bool = False
+
+    @property
+    def size(self) -> int:
+        return 1 if self.axis is None else lax.axis_size(self.axis)
+
+    @property
+    def shards(self) -> int:
+        return self.size if self.split else 1
+
+    @property
+    def index(self) -> Array:
+        return jnp.int32(0) if self.axis is None else lax.axis_index(self.axis)
+
+    def sum(self, x: Array) -> Array:
+        """Complete a sum over rows."""
+        return lax.psum(x, self.axis) if self.split else x
+
+    def max(self, x: Array) -> Array:
+        """Complete a maximum over rows, as a constant. Infinity stands for NaN, which `pmax` may drop."""
+        x = lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.inf, x))
+        return lax.pmax(x, self.axis) if self.split else x
+
+    def first(self, x: Array, present: Bool[Array, ""]) -> Array:
+        """The value held by the first device on which `present` is true."""
+        if not self.split:
+            return x
+        return self.broadcast(x, lax.pmin(jnp.where(present, self.index, self.size), self.axis))
+
+    def broadcast(self, x: Array, owner: Array | int) -> Array:
+        """The value held by one device."""
+        return self.sum(jnp.where(self.index == owner, x, 0)) if self.split else x
+
+    def gather(self, x: Array, axis: int = 0) -> Array:
+        """Join the devices' rows."""
+        return lax.all_gather(x, self.axis, axis=axis, tiled=True) if self.split else x
+
+    def agree(self, x: Array) -> Array:
+        """Mark a value that every device computed as replicated, so that its gradient counts once."""
+        if self.axis is None:
+            return x
+        return lax.psum(jnp.where(self.index == 0, x, 0), self.axis).astype(x.dtype)

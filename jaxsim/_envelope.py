@@ -1,0 +1,133 @@
+"""CKA and NBS side by side: their bounds, and how differently they order pairs of layers."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxsim._devices import Devices
+from jaxsim._engine.bank import Bank
+from jaxsim._engine.cross import prepared
+from jaxsim._engine.plan import check_limit, make_plan
+from jaxsim._engine.run import Task, all_pairs, as_matrix, job_of, pair_sums, sides_of, sizes_of
+from jaxsim._engine.sharding import local_rows, on_devices, unsharded
+from jaxsim._inputs.checks import gather_inputs, pair_inputs
+from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.rows import Inputs, Reduce, Rows
+from jaxsim._measures.bounds import Envelope, envelope_of, numerical_rank, participation
+from jaxsim._measures.bures import NBS
+from jaxsim._measures.cka import CKA, SqrtCKA
+from jaxsim._results import static
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Discrepancy:
+    """The envelope of every pair of layers, and how differently CKA and NBS order those pairs.
+
+    `kendall_tau` is Kendall's τ-b. `discordant_fraction` is the share of pairs of pairs in reversed order.
+    Undefined pairs are left out of both, which are NaN if fewer than two remain.
+    """
+
+    envelope: Envelope
+    rows: tuple[str, ...] = static()
+    columns: tuple[str, ...] = static()
+    kendall_tau: Float[Array, ""]  # pyright: ignore[reportGeneralTypeIssues]
+    discordant_fraction: Float[Array, ""]  # pyright: ignore[reportGeneralTypeIssues]
+    within: bool = static()
+    """Whether a set met itself, so that only the pairs above the diagonal are distinct."""
+
+
+def envelope(
+    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Envelope:
+    """`cka`, `nbs`, `sqrt_cka`, the ranks, and the bounds on NBS that follow from them.
+
+    It has the invariances of `cka`. Where that is NaN, so is all but the ranks. Costs an SVD of each side.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> e = envelope(x, x[:, :4] ** 3)
+    >>> int(e.rank_y), bool(e.lower <= e.tight_lower <= e.nbs <= e.tight_upper <= e.upper)
+    (4, True)
+    """
+    return _envelopes(pair_inputs(x, y, mask, reduce, feature_axis), Task(single=True))
+
+
+def discrepancy(
+    a: Any,
+    b: Any = None,
+    *,
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+) -> Discrepancy:
+    """The `envelope` of every pair of layers, and how differently CKA and NBS order them.
+
+    For a set against itself, the orderings take distinct pairs only.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> float(discrepancy([x, x[:, :6], x[:, :1]]).kendall_tau)
+    1.0
+    """
+    sets = layer_sets(layer_axis, a=a, b=None if b is a else b)
+    found = _envelopes(gather_inputs(sets, mask, reduce, feature_axis), Task(None, check_limit(memory_limit)))
+    within = len(sets) == 1
+    return Discrepancy(
+        found, sets[0].names, sets[-1].names, *_orderings(found.cka, found.nbs, within), within
+    )
+
+
+@partial(jax.jit, static_argnums=1)
+def _envelopes(inputs: Inputs, task: Task) -> Envelope:
+    def body(inputs: Inputs, devices: Devices) -> Envelope:
+        rows, devices = local_rows(inputs, devices, keep_offset=True)
+        measures = CKA(), NBS(), SqrtCKA()
+        sums = [pair_sums(rows, measure, devices, task) for measure in measures]
+        cka, nbs, sqrt_cka = (measure.score(own) for measure, own in zip(measures, sums, strict=True))
+        ranks, sizes = _ranks(lax.stop_gradient(rows), devices, task), sizes_of(rows)
+        i, j = all_pairs(sizes).T
+        ratios = participation(sums[0].x) * participation(sums[0].y)
+        found = jax.tree.map(
+            devices.agree, envelope_of(cka, nbs, sqrt_cka, (ranks[0][i], ranks[-1][j]), ratios)
+        )
+        if task.single:
+            return jax.tree.map(lambda values: values[0], found)
+        x, y = jnp.meshgrid(devices.agree(ranks[0]), devices.agree(ranks[-1]), indexing="ij")
+        return jax.tree.map(lambda values: as_matrix(values, sizes), found)._replace(rank_x=x, rank_y=y)
+
+    return on_devices(body, inputs, None)
+
+
+def _ranks(rows: Rows, devices: Devices, task: Task) -> list[Int[Array, " layers"]]:
+    def of_bank(bank: Bank) -> Array:
+        s = bank.in_turn(lambda layer: jnp.linalg.svdvals(layer.triangle()))
+        return numerical_rank(s, jnp.sqrt(jnp.sum(s * s, axis=1) + bank.counted.count * bank.offset))
+
+    job = job_of(rows, devices, 1, task.memory_limit)
+    sides = sides_of(rows, devices, make_plan(job, SqrtCKA()))
+    return [prepared(side, job, CKA()).collect(of_bank) for side in sides]
+
+
+@partial(jax.jit, static_argnums=2)
+def _orderings(cka: Float[Array, "a b"], nbs: Float[Array, "a b"], within: bool) -> tuple[Array, Array]:
+    def body(cka: Array, nbs: Array) -> tuple[Array, Array]:
+        u, v = (x[np.triu_indices(len(x), 1)] if within else x.ravel() for x in (cka, nbs))
+
+        def against_all(one: tuple[Array, Array]) -> Array:
+            p, q = jnp.sign(one[0] - u), jnp.sign(one[1] - v)
+            return jnp.nansum(jnp.stack([p * q, p * p, q * q, (p * q < 0).astype(p.dtype)]), axis=1)
+
+        agreement, untied_u, untied_v, reversed_ = lax.map(against_all, (u, v)).sum(axis=0)
+        defined = jnp.sum(~jnp.isnan(u), dtype=u.dtype)
+        return jnp.clip(agreement / jnp.sqrt(untied_u * untied_v), -1, 1), reversed_ / (
+            defined * (defined - 1)
+        )
+
+    return unsharded(body, cka, nbs)

@@ -1,0 +1,1 @@
+"""Everything that turns what users pass into (samples x features) arrays."""

@@ -1,0 +1,68 @@
+"""Single arrays from any framework."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+AnyArray = jax.Array | np.ndarray
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """A host array from a PyTorch tensor, a pandas object or anything that NumPy reads."""
+    if hasattr(x, "detach"):
+        x = x.detach().cpu()
+        return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+    return np.asarray(x)
+
+
+def as_array(x: Any, name: str) -> AnyArray:
+    """A real JAX or NumPy array with at least one axis. Nothing is copied to a device yet."""
+    if not isinstance(x, jax.Array | np.ndarray):
+        if isinstance(x, Mapping) or (isinstance(x, list | tuple) and any(getattr(e, "ndim", 0) for e in x)):
+            raise TypeError(
+                f"{name} must be one array, but is a {type(x).__name__} of arrays. "
+                "Use jaxsim.pairwise for sets of layers."
+            )
+        try:
+            values = to_numpy(x)
+            if values.dtype == object and hasattr(x, "to_numpy"):  # nullable or mixed pandas columns
+                values = x.to_numpy(dtype=float, na_value=np.nan)
+        except ValueError as error:
+            raise TypeError(f"{name} must be an array of numbers: {error}") from None
+        if values.ndim == 0:
+            raise TypeError(f"{name} must be an array with samples first, but is {type(x).__name__}.")
+        x = values
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} is complex ({x.dtype}). Pass real and imaginary parts as separate features.")
+    if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
+        raise TypeError(f"{name} must hold numbers, but has dtype {x.dtype}.")
+    if x.ndim == 0 or 0 in x.shape:
+        raise ValueError(f"{name} has shape {x.shape}; it needs at least one sample and one feature.")
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
+def as_mask(mask: Any) -> AnyArray | None:
+    """True where an entry counts."""
+    if mask is None:
+        return None
+    mask = as_array(mask, "mask")
+    return mask if mask.dtype == bool else mask > 0
+
+
+def compute_dtype(*arrays: AnyArray) -> np.dtype:
+    """float32, or float64 where x64 is on and an input is 64 bits wide."""
+    wide = any(x.dtype.itemsize >= 8 for x in arrays)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32))
+
+
+def loses_digits(x: AnyArray) -> bool:
+    """Whether a host array holds more digits than the dtype that it will be computed in."""
+    wide = x.dtype.itemsize >= (4 if x.dtype.kind in "iu" else 8)
+    return isinstance(x, np.ndarray) and wide and compute_dtype(x) == np.float32
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))

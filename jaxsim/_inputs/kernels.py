@@ -1,0 +1,40 @@
+"""The arguments of `jaxsim.gram`, whose last two axes are the matrix."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsim._inputs.arrays import AnyArray, as_array, compute_dtype, loses_digits
+
+
+def as_features(x: Any) -> AnyArray:
+    x = as_array(x, "x")
+    x = x[:, None] if x.ndim == 1 else x
+    dtype = compute_dtype(x)
+    return (x - x[..., :1, :].astype(np.float64) if loses_digits(x) else x).astype(dtype)
+
+
+def as_kernels(center: bool, **named: Any) -> list[AnyArray]:
+    """Square matrices of one size whose leading axes broadcast. Wide host arrays are centred before narrowing."""
+    kernels = {name: as_array(k, name) for name, k in named.items()}
+    for name, k in kernels.items():
+        if k.ndim < 2 or k.shape[-1] != k.shape[-2]:
+            raise ValueError(
+                f"{name} must be a Gram matrix of shape (..., n, n), but has shape {k.shape}. "
+                "jaxsim.gram.linear makes one from features."
+            )
+    shapes = [k.shape for k in kernels.values()]
+    sizes = zip(*(shape[-3::-1] for shape in shapes), strict=False)
+    if len({shape[-1] for shape in shapes}) > 1 or any(len(set(axis) - {1}) > 1 for axis in sizes):
+        raise ValueError(
+            f"k and l need the same samples and leading axes that broadcast, but have shapes {shapes}."
+        )
+    dtype = compute_dtype(*kernels.values())
+    return [(_centred(k) if center and loses_digits(k) else k).astype(dtype) for k in kernels.values()]
+
+
+def _centred(k: Any) -> np.ndarray:
+    k = k - k[..., :1, :].astype(np.float64)
+    k = k - k[..., :1]
+    k = k - k.mean(axis=-1, keepdims=True)
+    return k - k.mean(axis=-2, keepdims=True)

@@ -1,0 +1,164 @@
+"""Sets of layers: their names and their order."""
+
+import difflib
+import fnmatch
+import inspect
+import os
+import re
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxsim._inputs.arrays import AnyArray, as_array
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Named layers: one array each, or a single stack along `axis`."""
+
+    names: tuple[str, ...]
+    arrays: tuple[AnyArray, ...]
+    axis: int | None = None
+    label: str = ""
+    """How errors refer to a layer; `{!r}` takes its name."""
+    order_lost: bool = False
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        if self.axis is None:
+            return tuple(x.shape for x in self.arrays)
+        shape = self.arrays[0].shape
+        return (shape[: self.axis] + shape[self.axis + 1 :],) * len(self.names)
+
+    def describe(self, index: int) -> str:
+        return self.label.format(self.names[index])
+
+    def take(self, indices: Sequence[int]) -> "Layers":
+        if list(indices) == list(range(len(self.names))):
+            return self
+        if self.axis is None:
+            arrays = tuple(self.arrays[i] for i in indices)
+        else:
+            arrays = (self.arrays[0][(slice(None),) * self.axis + (np.asarray(indices),)],)
+        return replace(self, names=tuple(self.names[i] for i in indices), arrays=arrays)
+
+    def warn_if_order_lost(self) -> None:
+        """To be called by whatever depends on the order."""
+        if self.order_lost:
+            warn(
+                "These layers came with their names sorted, as jit leaves a plain dict and as files store them, so "
+                f"their true order is unknown. Using: {', '.join(self.names)}. To set the order, pass a "
+                "collections.OrderedDict or a list, or name a file's layers with layers= or --layers."
+            )
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    inside = [frame.filename.startswith(package) for frame in inspect.stack(0)]
+    warnings.warn(message, stacklevel=inside.index(False) + 1)
+
+
+def one_layer(x: Any, name: str) -> Layers:
+    return Layers((name,), (as_array(x, name),), label=name)
+
+
+def is_layer_set(x: Any) -> bool:
+    return isinstance(x, Mapping | list | tuple)
+
+
+def layer_sets(layer_axis: int | None, **sets: Any) -> list[Layers]:
+    """The sets that are not None. `layer_axis` applies to those that are bare arrays."""
+    first = next(iter(sets))
+    given = {name: layers for name, layers in sets.items() if layers is not None or name == first}
+    if layer_axis is not None and all(map(is_layer_set, given.values())):
+        raise ValueError(
+            "layer_axis is for one array that stacks the layers. Leave it out for lists and dicts."
+        )
+    return [_layer_set(layers, name, layer_axis) for name, layers in given.items()]
+
+
+def _layer_set(layers: Any, argument: str, axis: int | None) -> Layers:
+    label = "layer {!r}" + ("" if argument == "layers" else f" of {argument}")
+    if not is_layer_set(layers):
+        stack = as_array(layers, argument)
+        if axis is None:
+            raise TypeError(
+                f"{argument} must be a list, tuple or mapping of layers, but is one array of shape "
+                f"{stack.shape}. Pass [x] if it is one layer, or layer_axis=0 if it is a stack of layers."
+            )
+        if not isinstance(axis, int) or stack.ndim < 2 or not -stack.ndim <= axis < stack.ndim:
+            raise ValueError(
+                f"layer_axis={axis!r} is not a layer axis of {argument}, of shape {stack.shape}."
+            )
+        return Layers(tuple(map(str, range(stack.shape[axis]))), (stack,), axis % stack.ndim, label)
+    found = list(_walk(layers, "", False))
+    if not found:
+        raise ValueError(f"{argument} holds no layers.")
+    names, arrays, lost = zip(*found, strict=True)
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"{argument} has two layers named {Counter(names).most_common(1)[0][0]!r}; rename one."
+        )
+    arrays = tuple(as_array(x, label.format(name)) for name, x in zip(names, arrays, strict=True))
+    return Layers(names, arrays, None, label, any(lost))
+
+
+def _walk(node: Any, prefix: str, lost: bool) -> Iterator[tuple[str, Any, bool]]:
+    if isinstance(node, Mapping):
+        keys, unknown = key_order(node)
+        items, lost = [(key, node[key]) for key in keys], lost or unknown
+    else:
+        items = zip(getattr(node, "_fields", range(len(node))), node, strict=True)
+    for key, child in items:
+        if is_layer_set(child):
+            yield from _walk(child, f"{prefix}{key}/", lost)
+        else:
+            yield f"{prefix}{key}", child, lost
+
+
+def key_order(mapping: Mapping) -> tuple[list, bool]:
+    """The keys in layer order, and whether that order is a guess."""
+    keys = list(mapping)
+    if isinstance(mapping, OrderedDict):
+        return keys, getattr(mapping, "order_lost", False)
+    if not all(isinstance(key, str) for key in keys) or keys != sorted(keys):
+        return keys, False
+
+    def natural(key: str) -> list:
+        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", key))]
+
+    return sorted(keys, key=natural), len({re.sub(r"\d+", "0", key) for key in keys}) > 1
+
+
+def ordered(names: Sequence[str], arrays: Sequence[Any], order_lost: bool) -> OrderedDict[str, Any]:
+    """Layers to hand back to the user, which remember if their order is a guess."""
+    layers = OrderedDict(zip(names, arrays, strict=True))
+    vars(layers).update(order_lost=order_lost)
+    return layers
+
+
+def unknown_name(name: str, names: Iterable[str]) -> ValueError:
+    nearest = difflib.get_close_matches(name, list(names), n=5, cutoff=0)
+    return ValueError(f"No layer is named {name!r}. The nearest names are: {', '.join(map(repr, nearest))}.")
+
+
+def as_patterns(wanted: str | Iterable[str] | None) -> list[str] | None:
+    return None if wanted is None else [wanted] if isinstance(wanted, str) else list(map(str, wanted))
+
+
+def select(names: Sequence[str], wanted: list[str] | None) -> list[str]:
+    """The names that equal a wanted one, or match it as a shell pattern, in the order wanted."""
+    if wanted is None:
+        return list(names)
+    chosen = []
+    for pattern in wanted:
+        matches = [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
+        if not matches:
+            raise unknown_name(pattern, names)
+        chosen += matches
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,120 @@
+"""The input options `mask`, `reduce` and `feature_axis`: what they do to the layers, inside `jit`."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Real
+
+from jaxsim._inputs.arrays import AnyArray, compute_dtype
+
+Reduce = Literal["flatten", "mean", "first", "last", "tokens"]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the axes of a layer become samples and features."""
+
+    reduce: str = "flatten"
+    feature_axis: int = -1
+
+    def __post_init__(self) -> None:
+        if self.reduce not in get_args(Reduce):
+            raise ValueError(f"reduce must be one of {get_args(Reduce)}, but is {self.reduce!r}.")
+        if not isinstance(self.feature_axis, int | np.integer):
+            raise TypeError(f"feature_axis must be an integer, but is {self.feature_axis!r}.")
+
+    def positions(self, shape: Shape) -> Shape:
+        """The sizes of the axes that are neither samples nor features."""
+        return tuple(size for i, size in enumerate(shape) if i not in (0, self.feature_axis % len(shape)))
+
+    def width(self, shape: Shape) -> int:
+        if self.reduce == "flatten" or len(shape) == 1:
+            return math.prod(shape[1:])
+        return shape[self.feature_axis]
+
+    def samples(self, shape: Shape) -> Shape:
+        return shape[:1] + (self.positions(shape) if self.reduce == "tokens" else ())
+
+    def arrange(self, stack: AnyArray) -> Any:
+        """(layers, *shape) as (layers, sequences, positions, features), with one position under "flatten"."""
+        if self.reduce != "flatten" and stack.ndim > 3:
+            xp = np if isinstance(stack, np.ndarray) else jnp
+            stack = xp.moveaxis(stack, 1 + self.feature_axis % (stack.ndim - 1), -1)
+            return stack.reshape(*stack.shape[:2], -1, stack.shape[-1])
+        return stack.reshape(*stack.shape[:2], 1, -1)
+
+
+class Rows(NamedTuple):
+    """Layers with their positions reduced."""
+
+    sides: tuple[tuple[Real[Array, "layers samples features"], ...], ...]
+    keep: Bool[Array, " samples"] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Inputs:
+    """Checked arguments on their way into `jit`. Names stay outside, so they cause no compilation."""
+
+    sides: tuple[tuple[Any, ...], ...]
+    mask: Any
+    axes: tuple[int | None, ...] = field(metadata={"static": True})
+    layout: Layout = field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        return compute_dtype(*jax.tree.leaves(self.sides))
+
+    @property
+    def sequences(self) -> int:
+        """The length of the sample axis, before any positions join it."""
+        return self.sides[0][0].shape[int(self.axes[0] == 0)]
+
+    def stacks(self) -> list[list[Any]]:
+        """Every array as (layers, sequences, positions, features)."""
+        return [
+            [self.layout.arrange(as_stack(x, axis)) for x in side]
+            for side, axis in zip(self.sides, self.axes, strict=True)
+        ]
+
+    def rows(self, *, keep_offset: bool = False) -> Rows:
+        """Reduce the positions. Means lose their common offset, and keep their digits, unless asked."""
+        mask = None if self.mask is None else self.mask.reshape(self.mask.shape[0], -1)
+        stacks, reduce = self.stacks(), self.layout.reduce
+        sides = tuple(tuple(_reduce(x, mask, reduce, self.dtype, keep_offset) for x in s) for s in stacks)
+        if mask is None:
+            return Rows(sides, None)
+        if reduce == "tokens":
+            return Rows(sides, jnp.broadcast_to(mask, stacks[0][0].shape[1:3]).ravel())
+        return Rows(sides, mask.any(axis=1))
+
+
+def as_stack(x: AnyArray, axis: int | None) -> Any:
+    return x[None] if axis is None else x.transpose(axis, *(i for i in range(x.ndim) if i != axis))
+
+
+def _reduce(
+    x: Real[Array, "layers sequences positions features"],
+    mask: Bool[Array, "sequences #positions"] | None,
+    reduce: str,
+    dtype: np.dtype,
+    keep_offset: bool,
+) -> Real[Array, "layers samples features"]:
+    if reduce == "tokens" or x.shape[2] == 1:
+        return x.reshape(x.shape[0], -1, x.shape[3])
+    mask = jnp.ones(x.shape[1:3], bool) if mask is None else jnp.broadcast_to(mask, x.shape[1:3])
+    if reduce == "mean":
+        first = jnp.unravel_index(jnp.argmax(mask), mask.shape)
+        offset: Float[Array, "layers 1 features"] = x[:, first[0], first[1]][:, None].astype(dtype)
+        offset = lax.stop_gradient(jnp.where(jnp.isfinite(offset), offset, 0))
+        total = jnp.where(mask[None, :, :, None], x.astype(dtype) - offset[:, None], 0).sum(axis=2)
+        mean = total / jnp.maximum(mask.sum(axis=1), 1).astype(dtype)[None, :, None]
+        return mean + offset if keep_offset else mean
+    at = jnp.argmax(mask, axis=1) if reduce == "first" else x.shape[2] - 1 - jnp.argmax(mask[:, ::-1], axis=1)
+    return jnp.take_along_axis(x, at[None, :, None, None], axis=2)[:, :, 0]

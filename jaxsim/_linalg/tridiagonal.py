@@ -1,0 +1,57 @@
+"""The nuclear norm from the tridiagonal form of CCᵀ: a third of an SVD's time on a CPU."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxsim._linalg.basics import divide, eps, gram, root
+
+
+def _traces_of_roots(
+    diagonal: Float[Array, "r batch"], squares: Float[Array, "r batch"]
+) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+    """Σ √λ over the positive eigenvalues of a tridiagonal T of trace 1, and Σ √−λ over the negative ones.
+
+    The first is (1/π) ∫ log |det(I + T/t²)| dt over t > 0, and the determinant is the product of the pivots
+    of an LDLᵀ factorisation. The second is the integral of the number of negative pivots. The rule is the
+    trapezoid in log t. `squares` holds the squared off-diagonal after a leading zero.
+    """
+    step, low, high = (0.25, -23, 18) if diagonal.dtype == jnp.float32 else (0.2, -42, 38)
+    t = np.exp(np.arange(low, high, step)).astype(diagonal.dtype)[None, :]
+    shift, floor = t * t, 8 * eps(diagonal)
+
+    def eliminate(pivot: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        excess = row[0][:, None] - row[1][:, None] / pivot
+        pivot = shift + excess
+        return jnp.where(pivot == 0, floor * shift, pivot), excess / shift
+
+    _, ratio = lax.scan(eliminate, jnp.ones_like(diagonal[0][:, None] * t), (diagonal, squares))
+    negative = ratio < -1
+    logs = jnp.log1p(jnp.maximum(jnp.where(negative, -2 - ratio, ratio), floor - 1))
+    # Integrating each pivot before adding them keeps the many small terms from being rounded away.
+    weights = step * t[None]
+    return (logs * weights).sum(2).sum(0) / np.pi, jnp.where(negative, weights, 0).sum((0, 2))
+
+
+def tridiagonal_norm(c: Float[Array, "pairs i j"]) -> tuple[Float[Array, " pairs"], Float[Array, " pairs"]]:
+    """‖C‖* for products of graded factors, and an estimate of its error.
+
+    Squaring disturbs an eigenvalue by eps times the squared norm of its row. That is harmless unless the rows
+    are nearly dependent, so C is squared on its side of lower rank. What error remains shows as negative
+    eigenvalues, or as a change in the result when the diagonal is moved by that much.
+    """
+    if c.shape[1] == c.shape[2]:
+        rows, columns = (jnp.log(jnp.sum(c * c, axis) + eps(c) ** 2).sum(-1) for axis in (2, 1))
+        c = jnp.where((rows <= columns)[:, None, None], c, c.mT)
+    elif c.shape[1] > c.shape[2]:
+        c = c.mT
+    square = gram(c)
+    norms = jnp.diagonal(square, axis1=1, axis2=2).T
+    trace = norms.sum(0)
+    _, diagonal, off, _ = lax.linalg.tridiagonal(square, lower=True)
+    unit = divide(1, trace)[None]
+    diagonal, squares = diagonal.T * unit, jnp.pad((off.T * unit) ** 2, ((1, 0), (0, 0)))
+    both = jnp.hstack([diagonal, diagonal + eps(c) * norms * unit]), jnp.hstack([squares, squares])
+    (value, moved), (negative, _) = (x.reshape(2, -1) * root(trace)[None] for x in _traces_of_roots(*both))
+    return value, jnp.maximum(jnp.abs(moved - value), 2 * negative)

@@ -1,0 +1,1 @@
+"""What each measure computes, once a layer and once a pair."""

@@ -1,0 +1,54 @@
+"""How far NBS can lie from CKA (Harvey, Larsen and Williams 2023, eq. 24)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxsim._linalg.basics import divide, eps, root
+from jaxsim._measures.base import Summary
+
+
+class Envelope(NamedTuple):
+    """CKA and NBS with the bounds that CKA and the ranks put on NBS itself, not on its square.
+
+    With r the rank and p the participation ratio, `lower`² = CKA / √(r(K) r(L)) and `upper`² = min r · CKA.
+    With c = CKA / √(p(K) p(L)), `tight_lower`² = c and `tight_upper`² = min r · c. Upper bounds are capped at 1.
+    """
+
+    cka: Float[Array, "..."]
+    nbs: Float[Array, "..."]
+    sqrt_cka: Float[Array, "..."]
+    rank_x: Int[Array, "..."]
+    rank_y: Int[Array, "..."]
+    lower: Float[Array, "..."]
+    upper: Float[Array, "..."]
+    tight_lower: Float[Array, "..."]
+    tight_upper: Float[Array, "..."]
+
+
+def participation(layer: Summary) -> Float[Array, "..."]:
+    """(tr K)² / ‖K‖², or 0 for a constant layer."""
+    return divide(layer.trace, root(layer.square)) ** 2
+
+
+def envelope_of(
+    cka: Array, nbs: Array, sqrt_cka: Array, ranks: tuple[Array, Array], ratios: Array
+) -> Envelope:
+    """`ratios` is the product of the two participation ratios."""
+    x, y = (rank.astype(cka.dtype) for rank in ranks)
+    tight, least = divide(cka, root(ratios)), jnp.minimum(x, y)
+    squares = divide(cka, root(x * y)), least * cka, tight, least * tight
+    bounds = (jnp.where(jnp.isnan(cka), jnp.nan, jnp.minimum(root(square), 1)) for square in squares)
+    return Envelope(cka, nbs, sqrt_cka, *ranks, *bounds)
+
+
+def numerical_rank(s: Float[Array, "layers r"], raw_norm: Float[Array, " layers"]) -> Int[Array, " layers"]:
+    """The number of singular values above the rounding error of the layer before centring.
+
+    Too low a rank would make the bounds false, so what is left out never exceeds 1e-4 of the centred norm.
+    """
+    tail = jnp.cumsum((s * s)[:, ::-1], axis=1)[:, ::-1]
+    return jnp.sum(
+        (s > 4 * eps(s) * raw_norm[:, None]) | (tail > 1e-8 * tail[:, :1]), axis=1, dtype=jnp.int32
+    )

@@ -1,0 +1,90 @@
+"""CKA with Gaussian kernels whose width follows the median distance."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxsim._devices import Devices
+from jaxsim._inputs.arrays import is_traced
+from jaxsim._linalg.basics import divide, eps, matmul
+from jaxsim._measures.cka import CKA, double_center
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RbfCKA(CKA):
+    bandwidth: Any = 1.0
+
+    name = "rbf_cka"
+    routes = ("kernels",)
+
+    def kernel(
+        self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices
+    ) -> Float[Array, "n m"]:
+        """All zeros where the median distance vanishes."""
+        distances = _squared_distances(x, devices)
+        median = _median(distances, keep[:, None] & devices.gather(keep)[None, :], devices)
+        rate = divide(0.5, jnp.asarray(self.bandwidth, x.dtype) ** 2 * median)
+        # Centring removes the constant, and expm1 keeps the digits of a wide kernel.
+        return double_center(jnp.expm1(-rate * distances), keep, devices)
+
+
+def rbf_measure(bandwidth: Any = 1.0) -> RbfCKA:
+    if is_traced(bandwidth):
+        return RbfCKA(bandwidth)
+    scalar = isinstance(bandwidth, numbers.Real) or getattr(bandwidth, "shape", None) == ()
+    if not (scalar and 0 < float(bandwidth) < math.inf):
+        raise ValueError(f"bandwidth must be a positive number, but is {bandwidth!r}.")
+    return RbfCKA(float(bandwidth))
+
+
+def _squared_distances(x: Float[Array, "n d"], devices: Devices) -> Float[Array, "n m"]:
+    """From this device's rows to all rows, which pass by one shard at a time. Equal rows give exactly 0."""
+
+    def to_shard(owner: Array) -> Array:
+        y = devices.broadcast(x, owner)
+        norms = jnp.sum(x * x, axis=1)[:, None] + jnp.sum(y * y, axis=1)[None, :]
+        distances = norms - 2 * matmul(x, y.T)
+        return jnp.where(distances > 16 * eps(x) * norms, distances, 0)
+
+    return lax.map(to_shard, jnp.arange(devices.shards)).transpose(1, 0, 2).reshape(len(x), -1)
+
+
+def _median(values: Float[Array, "n m"], counted: Bool[Array, "n m"], devices: Devices) -> Float[Array, ""]:
+    """The exact median of non-negative values, by bisection on their bits: a sort is far slower."""
+    if values.shape[1] >= 2**16:
+        raise ValueError(
+            f"rbf_cka takes fewer than 65,536 samples, but got {values.shape[1]:,}. Use a subset."
+        )
+    bits = 8 * values.dtype.itemsize
+    integer = np.dtype(f"int{bits}")
+    top = np.iinfo(integer).max
+    keys = jnp.where(counted, lax.bitcast_convert_type(lax.stop_gradient(values), integer), top)
+
+    def count(where: Array) -> Array:
+        return devices.sum(jnp.sum(where, dtype=jnp.uint32))
+
+    total = count(counted)
+
+    def try_bit(key: Array, bit: Array) -> tuple[Array, None]:
+        return jnp.where(count(keys < (key | bit)) <= (total - 1) // 2, key | bit, key), None
+
+    low, _ = lax.scan(
+        try_bit, jnp.zeros_like(total, integer), 1 << np.arange(bits - 2, -1, -1, dtype=integer)
+    )
+    following = jnp.min(jnp.where(keys > low, keys, top))
+    following = lax.pmin(following, devices.axis) if devices.split else following
+    high = jnp.where(count(keys <= low) > total // 2, low, following)
+
+    def value_of(key: Array) -> Array:
+        at = counted & (keys == key)
+        return divide(devices.sum(jnp.where(at, values, 0).sum()), count(at).astype(values.dtype))
+
+    return (value_of(low) + value_of(high)) / 2

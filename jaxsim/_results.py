@@ -1,0 +1,100 @@
+"""Labelled results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+
+def static() -> Any:
+    """A dataclass field that is part of a pytree's structure."""
+    return field(metadata={"static": True})
+
+
+def printable(name: str) -> str:
+    """A name with its control characters shown as escapes."""
+    return name if name.isprintable() else repr(name)[1:-1]
+
+
+def table(
+    rows: Sequence[str], columns: Sequence[str], cells: Sequence[Sequence[str]], corner: str = ""
+) -> str:
+    """Aligned text."""
+    lines = [[corner, *columns], *([name, *line] for name, line in zip(rows, cells, strict=True))]
+    lines = [[printable(text) for text in line] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
+    )
+
+
+def number(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or not (abs(value) < 1e-4 or abs(value) >= 1e5) else f"{value:.2e}"
+
+
+def is_plain(values: Any, ndim: int) -> bool:
+    concrete = isinstance(values, jax.Array | np.ndarray) and not isinstance(values, jax.core.Tracer)
+    return concrete and values.ndim == ndim
+
+
+def _index(leading: tuple[int, ...], names: tuple[str, ...]) -> Any:
+    import pandas as pd
+
+    return pd.MultiIndex.from_product([*map(range, leading), names]) if leading else pd.Index(names)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class LayerMatrix:
+    """A score for each pair of layers. A pytree whose names are static, so `values` may gain leading axes."""
+
+    values: Float[Array, "... rows columns"]
+    rows: tuple[str, ...] = static()
+    columns: tuple[str, ...] = static()
+    measure: str = static()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype=dtype, copy=copy)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame. Leading axes become outer levels of its index."""
+        import pandas as pd
+
+        values = np.array(self).reshape(-1, len(self.columns))
+        return pd.DataFrame(values, _index(self.values.shape[:-2], self.rows), pd.Index(self.columns))
+
+    def __repr__(self) -> str:
+        if not is_plain(self.values, 2):
+            return f"LayerMatrix({self.values!r}, rows={self.rows}, columns={self.columns}, measure={self.measure!r})"
+        return table(
+            self.rows, self.columns, [list(map(number, row)) for row in np.asarray(self)], self.measure
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class LayerSeries:
+    """A score for each layer. A pytree whose names are static, so `values` may gain leading axes."""
+
+    values: Float[Array, "... layers"]
+    names: tuple[str, ...] = static()
+    measure: str = static()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype=dtype, copy=copy)
+
+    def to_pandas(self) -> Any:
+        """A Series. Leading axes become outer levels of its index."""
+        import pandas as pd
+
+        return pd.Series(
+            np.array(self).ravel(), _index(self.values.shape[:-1], self.names), name=self.measure
+        )
+
+    def __repr__(self) -> str:
+        if not is_plain(self.values, 1):
+            return f"LayerSeries({self.values!r}, names={self.names}, measure={self.measure!r})"
+        return table(self.names, [self.measure], [[number(value)] for value in np.asarray(self)])

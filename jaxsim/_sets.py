@@ -1,0 +1,121 @@
+"""Measures over sets of layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxtyping import Array
+
+from jaxsim._engine.custom import custom_scores
+from jaxsim._engine.plan import Pairs, check_limit
+from jaxsim._engine.run import Task, scores
+from jaxsim._inputs.checks import gather_inputs
+from jaxsim._inputs.layers import Layers, layer_sets
+from jaxsim._inputs.rows import Reduce
+from jaxsim._measures.registry import builtin_name, resolve
+from jaxsim._results import LayerMatrix, LayerSeries
+
+MeasureLike = str | Callable[..., Any]
+
+
+def pairwise(
+    a: Any,
+    b: Any = None,
+    *,
+    measure: MeasureLike = "cka",
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    **measure_options: Any,
+) -> LayerMatrix:
+    """Score every layer of `a` against every layer of `b`, or of `a` itself.
+
+    `measure` is the name of a measure, that function, or any f(x, y) that returns a scalar. `memory_limit`
+    is the working memory in bytes, beyond the inputs (default 1 GiB). Each layer is prepared once. An
+    undefined layer gives NaN in its own cells only. Distances come from 1 − NBS, so they do not resolve
+    below about 3e-3 of a layer's size; the single-pair functions do.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> pairwise({"input": x, "relu": np.maximum(x, 0)}, {"half": x[:, :4]})
+    cka      half
+    input  0.6788
+    relu   0.5576
+    """
+    sets = layer_sets(layer_axis, a=a, b=None if b is a else b)
+    values, name = _scores(sets, None, measure, measure_options, memory_limit, (mask, reduce, feature_axis))
+    return LayerMatrix(values, sets[0].names, sets[-1].names, name)
+
+
+def paired(
+    a: Any,
+    b: Any,
+    *,
+    measure: MeasureLike = "cka",
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    **measure_options: Any,
+) -> LayerSeries:
+    """Score each layer of `a` against its partner in `b`, with the options of `pairwise`.
+
+    Partners go by name where the two sets have the same names, and otherwise by position.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> paired({"u": x, "v": x**2}, {"v": 3 * x**2, "u": -x}).values.round(4)
+    Array([1., 1.], dtype=float32)
+    """
+    if b is None:
+        raise TypeError("paired needs two sets of layers, but b is None.")
+    first, second = sets = layer_sets(layer_axis, a=a, b=b)
+    if len(first.names) != len(second.names):
+        raise ValueError(
+            f"paired needs as many layers in a as in b, but got {len(first.names)} and {len(second.names)}. "
+            "Use pairwise for all pairs."
+        )
+    if set(first.names) == set(second.names):
+        pairs = tuple((i, second.names.index(name)) for i, name in enumerate(first.names))
+    else:
+        first.warn_if_order_lost()
+        second.warn_if_order_lost()
+        pairs = tuple((i, i) for i in range(len(first.names)))
+    values, name = _scores(sets, pairs, measure, measure_options, memory_limit, (mask, reduce, feature_axis))
+    return LayerSeries(values, first.names, name)
+
+
+def adjacent(
+    layers: Any,
+    *,
+    measure: MeasureLike = "cka",
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    **measure_options: Any,
+) -> LayerSeries:
+    """Score each layer against the next, with the options of `pairwise`. Entries take the later layer's name.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> adjacent([x, 2 * x, np.tanh(x)]).names
+    ('1', '2')
+    """
+    (only,) = sets = layer_sets(layer_axis, layers=layers)
+    if len(only.names) < 2:
+        raise ValueError(f"adjacent needs at least two layers, but got only {only.names[0]!r}.")
+    only.warn_if_order_lost()
+    pairs = tuple((i, i + 1) for i in range(len(only.names) - 1))
+    values, name = _scores(sets, pairs, measure, measure_options, memory_limit, (mask, reduce, feature_axis))
+    return LayerSeries(values, only.names[1:], name)
+
+
+def _scores(
+    sets: list[Layers], pairs: Pairs | None, measure: Any, options: dict[str, Any], limit: Any, rows: tuple
+) -> tuple[Array, str]:
+    task, name = Task(pairs, check_limit(limit)), builtin_name(measure)
+    if name is None:
+        values = custom_scores(gather_inputs(sets, *rows, shift=False), measure, options, task)
+        return values, getattr(measure, "__name__", "custom")
+    return scores(gather_inputs(sets, *rows), resolve(name, options), task), name

@@ -1,0 +1,1 @@
+"""Permutation tests, and what leaving out a sample changes."""

@@ -1,0 +1,1 @@
+"""The state of a stream: its fields, its merge, one batch of it, and its scores."""

@@ -1,0 +1,160 @@
+"""The state of a stream, and the merge of two. The fields are a stored format: see docs/scale.md."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxsim._inputs.rows import Layout
+from jaxsim._linalg.basics import divide, two_sum
+from jaxsim._results import static
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a stream holds. Each tuple has an entry for `a`, and one for `b` if there is one."""
+
+    estimator: str
+    names: tuple[tuple[str, ...], ...]
+    widths: tuple[tuple[int, ...], ...]
+    layout: Layout
+    layer_axis: int | None
+
+    @property
+    def exact(self) -> bool:
+        return self.estimator == "exact"
+
+    @property
+    def sizes(self) -> tuple[tuple[int, ...], ...]:
+        """The side of each layer's moments. A minibatch stream keeps one number where an exact one has a matrix."""
+        return self.widths if self.exact else tuple((1,) * len(side) for side in self.widths)
+
+    def first_column(self, layer: int) -> int:
+        """Where the partners of a layer of `a` begin among the last side's columns: after it, if that is `a`."""
+        return sum(self.sizes[0][: layer + 1]) if len(self.sizes) == 1 else 0
+
+    @property
+    def strips(self) -> range:
+        """The layers of `a` that have partners."""
+        return range(len(self.sizes[0]) - (len(self.sizes) == 1))
+
+
+class SideState(NamedTuple):
+    """Arrays with a leading axis of 2 hold a rounded value and what rounding took from it."""
+
+    scale: Float[Array, " layers"]
+    finite: Bool[Array, " layers"]
+    mean: Float[Array, "2 columns"]
+    own: tuple[Float[Array, "2 size size"], ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class State:
+    """The moments of all that a stream has seen: a pytree of fixed shape."""
+
+    spec: Spec = static()
+    version: Int[Array, ""]
+    counts: UInt32[Array, "2 2"]
+    sides: tuple[SideState, ...]
+    cross: tuple[Float[Array, "2 size partners"], ...]
+
+    @property
+    def count(self) -> int:
+        """The rows that were counted. Not available under `jit`."""
+        return _as_int(self.counts[0])
+
+    @property
+    def skipped(self) -> int:
+        """The rows that a minibatch stream left out, because their batch had fewer than 4."""
+        return _as_int(self.counts[1])
+
+    def __repr__(self) -> str:
+        return f"State(estimator={self.spec.estimator!r}, names={self.spec.names})"
+
+
+def _as_int(words: Any) -> int:
+    high, low = np.asarray(words).tolist()
+    return high * 2**32 + low
+
+
+def count_as_float(state: State, dtype: Any) -> Float[Array, ""]:
+    return state.counts[0, 0].astype(dtype) * 2.0**32 + state.counts[0, 1].astype(dtype)
+
+
+def empty(spec: Spec, dtype: Any) -> State:
+    def side(sizes: tuple[int, ...]) -> SideState:
+        own = tuple(jnp.zeros((2, size, size), dtype) for size in sizes)
+        return SideState(
+            jnp.zeros(len(sizes), dtype), jnp.ones(len(sizes), bool), jnp.zeros((2, sum(sizes)), dtype), own
+        )
+
+    columns = sum(spec.sizes[-1])
+    cross = tuple(
+        jnp.zeros((2, spec.sizes[0][i], columns - spec.first_column(i)), dtype) for i in spec.strips
+    )
+    return State(
+        spec, jnp.int32(FORMAT_VERSION), jnp.zeros((2, 2), jnp.uint32), tuple(map(side, spec.sizes)), cross
+    )
+
+
+def add_pairs(x: Float[Array, "2 ..."], high: Array, low: Array | float = 0.0) -> Float[Array, "2 ..."]:
+    """Add to a value that is held as two floats."""
+    total, error = two_sum(x[0], high)
+    return jnp.stack(two_sum(total, error + (x[1] + low)))
+
+
+def _power_of_two_above(x: Array) -> Array:
+    """Moments move between such scales without rounding."""
+    fraction, exponent = jnp.frexp(jax.lax.stop_gradient(x))
+    return jnp.where(x > 0, jnp.ldexp(jnp.ones_like(x), exponent - (fraction == 0.5)), 0)
+
+
+class _Change(NamedTuple):
+    """For each column: the factors that bring two states to one scale, and the gap between their means."""
+
+    first: Array
+    second: Array
+    gap: Array
+
+
+def merged(p: State, q: State) -> State:
+    """Chan's update: the moments add, with a term for the gap between the means."""
+    spec, dtype = p.spec, p.sides[0].scale.dtype
+    m, n = count_as_float(p, dtype), count_as_float(q, dtype)
+    share = divide(n, m + n)
+
+    def combine(x: Array, y: Array, rows: _Change, columns: _Change) -> Array:
+        first, second, gap = (u[:, None] * v[None, :] for u, v in zip(rows, columns, strict=True))
+        return add_pairs(x * first[None], y[0] * second + m * share * gap, y[1] * second)
+
+    def part(change: _Change, start: int, stop: int | None = None) -> _Change:
+        return _Change(*(x[start:stop] for x in change))
+
+    sides, changes, layers = [], [], []
+    for x, y, sizes in zip(p.sides, q.sides, spec.sizes, strict=True):
+        owner, ends = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes)
+        gap = jnp.where((m > 0) & (n > 0), (y.mean[0] - x.mean[0]) + (y.mean[1] - x.mean[1]), 0)
+        largest = jax.ops.segment_max(jnp.abs(jax.lax.stop_gradient(gap)), owner, len(sizes))
+        scale = _power_of_two_above(jnp.maximum(jnp.maximum(x.scale, y.scale), largest))
+        unit, power = divide(1, scale), 1 if spec.exact else 2
+        changes.append(_Change(*(((z.scale * unit) ** power)[owner] for z in (x, y)), gap * unit[owner]))
+        layers.append([part(changes[-1], end - size, end) for size, end in zip(sizes, ends, strict=True)])
+        own = tuple(
+            combine(u, v, change, change) for u, v, change in zip(x.own, y.own, layers[-1], strict=True)
+        )
+        # Step from the heavier mean, so that the rounding of the step is small beside it.
+        mean = add_pairs(jnp.where(m >= n, x.mean, y.mean), gap * jnp.where(m >= n, share, -divide(m, m + n)))
+        sides.append(SideState(scale, x.finite & y.finite, mean, own))
+    cross = (
+        combine(p.cross[i], q.cross[i], layers[0][i], part(changes[-1], spec.first_column(i)))
+        for i in spec.strips
+    )
+    low = p.counts[:, 1] + q.counts[:, 1]
+    counts = jnp.stack([p.counts[:, 0] + q.counts[:, 0] + (low < p.counts[:, 1]), low], axis=1)
+    return replace(p, counts=counts, sides=tuple(sides), cross=tuple(cross))

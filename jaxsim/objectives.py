@@ -1,0 +1,176 @@
+"""The measures as scalars to minimise. Gradients reach both sides: put `stop_gradient` on a frozen teacher.
+
+With a constant side or an all-padding batch the CKA and NBS losses are 1, with a zero gradient. NaN or
+infinity in a counted row gives NaN. Under `shard_map` or `pmap`, `axis_name` gives every device the global
+batch's loss, such that the `pmean` of the gradients is the one-device gradient. Sharded arrays under `jit`
+need no `axis_name`.
+"""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxsim._engine.plan import check_limit
+from jaxsim._engine.run import Task, scores
+from jaxsim._inputs.checks import gather_inputs, pair_inputs
+from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.pairs import as_weights, layer_pairs
+from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._measures.base import Measure
+from jaxsim._measures.bures import NBS, Method, ProcrustesDistance, ProcrustesLoss
+from jaxsim._measures.cka import CKA, DebiasedCKA
+from jaxsim._measures.registry import resolve
+
+__all__ = ["alignment_loss", "cka_loss", "nbs_loss", "procrustes_loss", "redundancy_loss"]
+
+Scalar = Float[Array, ""]
+
+
+def cka_loss(
+    student: Any,
+    teacher: Any,
+    *,
+    debiased: bool = False,
+    axis_name: Hashable | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+) -> Scalar:
+    """1 − `cka`, from 0 to 1; or 1 − `debiased_cka`, from 0 to 2, which suits batches narrower than the layers.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> float(cka_loss(np.ones((200, 3)), x))
+    1.0
+    """
+    measure = DebiasedCKA() if debiased else CKA()
+    return _one_pair(student, teacher, measure, axis_name, mask, reduce, feature_axis)
+
+
+def nbs_loss(
+    student: Any,
+    teacher: Any,
+    *,
+    method: Method = "auto",
+    axis_name: Hashable | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+) -> Scalar:
+    """1 − `nbs`, from 0 to 1. The gradient costs about 70 products of size min(n, d).
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> jax.grad(nbs_loss)(x[:, :4], x).shape
+    (200, 4)
+    """
+    return _one_pair(student, teacher, NBS(method), axis_name, mask, reduce, feature_axis)
+
+
+def procrustes_loss(
+    student: Any,
+    teacher: Any,
+    *,
+    method: Method = "auto",
+    axis_name: Hashable | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+) -> Scalar:
+    """`procrustes_distance`² / samples: the mean squared error after the best rotation. It sees scale.
+
+    It is 0 for an all-padding batch. A constant side gives the other side's total variance.
+
+    >>> x = np.array([[1.0, 0.0], [-1.0, 0.0]])
+    >>> round(float(procrustes_loss(3 * x[:, ::-1], x)), 4)
+    4.0
+    """
+    return _one_pair(student, teacher, ProcrustesLoss(method), axis_name, mask, reduce, feature_axis)
+
+
+def alignment_loss(
+    students: Any,
+    teachers: Any,
+    *,
+    measure: Any = "cka",
+    pairs: Sequence[tuple[str | int, str | int]] | None = None,
+    weights: Any = None,
+    axis_name: Hashable | None = None,
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    **measure_options: Any,
+) -> Scalar:
+    """The weighted mean of a loss over (student, teacher) pairs of layers, given by name or index.
+
+    `measure` is "cka", "debiased_cka", "nbs" or "procrustes_distance". By default the shorter set is spread
+    evenly over the longer, first with first and last with last; a single layer meets the last.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> loss = alignment_loss({"s": x}, {"t0": x**2, "t1": -x}, pairs=[("s", "t1")], measure="nbs")
+    >>> round(float(loss), 4)
+    0.0
+    """
+    chosen = resolve(measure, measure_options, ("cka", "debiased_cka", "nbs", "procrustes_distance"))
+    if isinstance(chosen, ProcrustesDistance):
+        chosen = ProcrustesLoss(chosen.method)
+    if teachers is None:
+        raise TypeError("alignment_loss needs two sets of layers, but teachers is None.")
+    sets = layer_sets(layer_axis, students=students, teachers=teachers)
+    indices = np.array(layer_pairs(sets[0], sets[1], pairs))
+    used, places = zip(*(np.unique(column, return_inverse=True) for column in indices.T), strict=True)
+    sets = [layers.take(own.tolist()) for layers, own in zip(sets, used, strict=True)]
+    pairs = tuple(zip(places[0].tolist(), places[1].tolist(), strict=True))
+    task = Task(pairs, check_limit(memory_limit), axis_name, undefined=0.0)
+    return _loss(
+        gather_inputs(sets, mask, reduce, feature_axis), chosen, task, as_weights(weights, len(pairs))
+    )
+
+
+def redundancy_loss(
+    layers: Any,
+    *,
+    measure: Any = "cka",
+    axis_name: Hashable | None = None,
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    **measure_options: Any,
+) -> Scalar:
+    """The mean similarity of distinct layers. An undefined pair counts as 1, so collapse is not rewarded.
+
+    `measure` is "cka", "debiased_cka", "rbf_cka", "sqrt_cka" or "nbs".
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> float(redundancy_loss([x, np.zeros((200, 3))]))
+    1.0
+    """
+    chosen = resolve(measure, measure_options, ("cka", "debiased_cka", "rbf_cka", "sqrt_cka", "nbs"))
+    (only,) = sets = layer_sets(layer_axis, layers=layers)
+    if len(only.names) < 2:
+        raise ValueError(f"redundancy_loss needs at least two layers, but got only {only.names[0]!r}.")
+    pairs = tuple((i, j) for j in range(len(only.names)) for i in range(j))
+    task = Task(pairs, check_limit(memory_limit), axis_name, undefined=1.0)
+    return scores(gather_inputs(sets, mask, reduce, feature_axis), chosen, task).mean()
+
+
+def _one_pair(student: Any, teacher: Any, measure: Measure, axis_name: Hashable | None, *rows: Any) -> Scalar:
+    inputs = pair_inputs(student, teacher, *rows, names=("student", "teacher"))
+    return _loss(inputs, measure, Task(axis_name=axis_name, undefined=0.0, single=True), None)
+
+
+@partial(jax.jit, static_argnums=2)
+def _loss(inputs: Inputs, measure: Measure, task: Task, weights: Array | None) -> Scalar:
+    values = scores(inputs, measure, task)
+    losses = values if measure.distance else 1 - values
+    if weights is None:
+        return losses.mean()
+    weights = weights.astype(losses.dtype)
+    return jnp.sum(weights * losses) / jnp.where(weights.sum() == 0, 1, weights.sum())

@@ -1,0 +1,136 @@
+"""Whether a score means anything: permutation tests, intervals and influence.
+
+With `reduce="tokens"`, whole sequences are permuted or left out, since their tokens are not independent.
+"""
+
+from statistics import NormalDist
+from typing import Any
+
+import chex
+from jaxtyping import Array, Float
+
+from jaxsim._engine.plan import check_limit
+from jaxsim._inputs.checks import gather_inputs, pair_inputs
+from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.rows import Reduce
+from jaxsim._measures.registry import resolve
+from jaxsim._stats.jackknife import Interval, cka_influence, debiased_interval
+from jaxsim._stats.permutation import (
+    PairwisePermutationTest,
+    PermutationTest,
+    permutation_keys,
+    permuted_scores,
+    summarise,
+)
+
+__all__ = [
+    "Interval",
+    "PairwisePermutationTest",
+    "PermutationTest",
+    "influence",
+    "interval",
+    "pairwise_permutation_test",
+    "permutation_test",
+]
+
+
+def permutation_test(
+    x: Any,
+    y: Any,
+    *,
+    key: chex.PRNGKey,
+    measure: Any = "cka",
+    permutations: int = 200,
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    **measure_options: Any,
+) -> PermutationTest:
+    """Test whether `x` and `y` are more alike than with the rows of `y` shuffled, by any built-in measure.
+
+    The p-value is at least 1 / (permutations + 1), and NaN where the score is. Padded sequences change places
+    only with sequences of the same mask, which keeps the test exact.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(permutation_test(x, x[:, :4], key=jax.random.key(0), permutations=99).p_value), 3)
+    0.01
+    """
+    inputs, chosen = pair_inputs(x, y, mask, reduce, feature_axis), resolve(measure, measure_options)
+    scores = permuted_scores(
+        inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit)
+    )
+    return PermutationTest(*(field[0, 0] for field in summarise(scores, chosen.distance)[:5]))
+
+
+def pairwise_permutation_test(
+    a: Any,
+    b: Any,
+    *,
+    key: chex.PRNGKey,
+    measure: Any = "cka",
+    permutations: int = 200,
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    **measure_options: Any,
+) -> PairwisePermutationTest:
+    """`permutation_test` for every pair of layers. One set of permutations serves all cells.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> test = pairwise_permutation_test([x[:, :4]], [x[:, :2], x[:, 4:]], key=jax.random.key(0))
+    >>> test.adjusted_p_value < 0.01
+    Array([[ True, False]], dtype=bool)
+    """
+    sets, chosen = layer_sets(layer_axis, a=a, b=a if b is None else b), resolve(measure, measure_options)
+    inputs = gather_inputs(sets, mask, reduce, feature_axis)
+    scores = permuted_scores(
+        inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit)
+    )
+    return PairwisePermutationTest(
+        *summarise(scores, chosen.distance), sets[0].names, sets[1].names, chosen.name
+    )
+
+
+def interval(
+    x: Any,
+    y: Any,
+    *,
+    level: float = 0.95,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+) -> Interval:
+    """A jackknife confidence interval for `debiased_cka`, in closed form at the cost of a few CKAs.
+
+    It is too narrow where a few samples dominate (see `influence`). NaN with fewer than 5 counted samples, or
+    sequences.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> result = interval(x, x[:, :4])
+    >>> bool(result.low < 0.5**0.5 < result.high)
+    True
+    """
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}.")
+    return debiased_interval(
+        pair_inputs(x, y, mask, reduce, feature_axis), NormalDist().inv_cdf((1 + level) / 2)
+    )
+
+
+def influence(
+    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, " samples"]:
+    """For each sample, `cka` minus `cka` without it; in closed form at the cost of a few CKAs.
+
+    NaN for a sample that does not count. With `reduce="tokens"` there is one entry a sequence; for one a
+    token, `pool` both sides first.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> x[7] *= 30
+    >>> int(influence(x[:, :4], x[:, 4:]).argmax())
+    7
+    """
+    return cka_influence(pair_inputs(x, y, mask, reduce, feature_axis))

@@ -1,0 +1,199 @@
+"""Scores over more samples than fit in memory: `init`, then `update` with each batch, then `compute`.
+
+The estimator "exact" keeps centred moments, and gives the scores of one big batch. Its state grows with the
+square of the widths. "minibatch" (Nguyen, Raghu and Kornblith 2021) keeps one number a pair of layers, and
+estimates debiased CKA.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxsim._engine.plan import check_limit, require
+from jaxsim._inputs.checks import checked_inputs
+from jaxsim._inputs.layers import Layers, layer_sets
+from jaxsim._inputs.offsets import without_offsets
+from jaxsim._inputs.ragged import padded
+from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._measures.registry import resolve
+from jaxsim._results import LayerMatrix
+from jaxsim._streaming.batch import updated
+from jaxsim._streaming.scores import stream_scores
+from jaxsim._streaming.state import Spec, State, empty, merged
+
+__all__ = ["State", "accumulate", "compute", "init", "merge", "update"]
+
+_MEASURES = {
+    "exact": ("cka", "cka_chance", "sqrt_cka", "nbs", "shape_distance", "procrustes_distance"),
+    "minibatch": ("debiased_cka",),
+}
+_empty = jax.jit(empty, static_argnums=(0, 1))
+_merged = jax.jit(merged)
+_updated = jax.jit(updated)
+_updated_in_place = jax.jit(updated, donate_argnums=0)
+
+
+def init(
+    a: Any,
+    b: Any = None,
+    *,
+    estimator: Literal["exact", "minibatch"] = "exact",
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    memory_limit: int | None = None,
+) -> State:
+    """An empty state for batches like the example `a` and `b`, which is not counted.
+
+    A state larger than `memory_limit` bytes (default 8 GiB) is refused.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> init([x], [x[:, :4]]).count
+    0
+    """
+    if estimator not in _MEASURES:
+        raise ValueError(f"estimator must be 'exact' or 'minibatch', but is {estimator!r}.")
+    sets = layer_sets(layer_axis, a=a, b=b)
+    inputs = checked_inputs(sets, None, reduce, feature_axis)
+    widths = tuple(tuple(map(inputs.layout.width, layers.shapes)) for layers in sets)
+    spec = Spec(estimator, tuple(layers.names for layers in sets), widths, inputs.layout, layer_axis)
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_empty.eval_shape(spec, inputs.dtype)))
+    remedy = "Use estimator='minibatch', pool or drop the widest layers, or raise memory_limit."
+    require(
+        size,
+        check_limit(memory_limit),
+        f"The {estimator} state of layers up to {max(map(max, widths)):,} wide",
+        remedy,
+    )
+    return _empty(spec, inputs.dtype)
+
+
+def update(state: State, a: Any, b: Any = None, *, mask: Any = None) -> State:
+    """The state after one more batch, of any size. Layers are matched by name.
+
+    Outside `jit`, batches are padded to a few sizes, so a ragged stream compiles only a few times. A minibatch
+    stream leaves out a batch of fewer than 4 counted rows, and adds them to `state.skipped`.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> update(init([x]), [x[:30]]).count
+    30
+    """
+    return _updated(state, *_batch(state.spec, a, b, mask))
+
+
+def merge(state: State, other: State) -> State:
+    """The state of two streams together. Associative and commutative to rounding, with `init` as its identity.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> merge(update(init([x]), [x[:30]]), update(init([x]), [x[30:]])).count
+    200
+    """
+    if state.spec != other.spec:
+        field = next(name for name, value in vars(state.spec).items() if value != getattr(other.spec, name))
+        values = " and ".join(repr(getattr(x.spec, field)) for x in (state, other))
+        raise ValueError(
+            f"Only states from the same init can be merged, but these differ in {field}: {values}."
+        )
+    return _merged(state, other)
+
+
+def compute(state: State, *, measure: Any = None) -> LayerMatrix:
+    """The scores of all pairs of layers so far.
+
+    An exact stream gives "cka" (the default), "cka_chance", "sqrt_cka", "nbs", "shape_distance" and
+    "procrustes_distance"; the distances do not resolve below about 3e-3. A minibatch stream gives
+    "debiased_cka". An empty state gives NaN.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> compute(update(init([x], [-x]), [x], [-x]), measure="nbs")
+    nbs       0
+    0    1.0000
+    """
+    spec, allowed = state.spec, _MEASURES[state.spec.estimator]
+    try:
+        chosen = resolve(allowed[0] if measure is None else measure, {}, allowed)
+    except ValueError as error:
+        raise ValueError(f"With estimator={spec.estimator!r}, {error}") from None
+    return LayerMatrix(stream_scores(state, chosen), spec.names[0], spec.names[-1], chosen.name)
+
+
+def accumulate(
+    batches: Iterable[Mapping[str, Any]], *, progress: bool | None = None, **init_options: Any
+) -> State:
+    """The state after all `batches`, each a dict with `a` and optionally `b` and `mask`.
+
+    A progress bar shows on a terminal or in a notebook, unless `progress` says otherwise.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> accumulate(dict(a=[x[i : i + 64]]) for i in range(0, 200, 64)).count
+    200
+    """
+    state = None
+    with tqdm(batches, disable=None if progress is None else not progress, unit="batch") as bar:
+        for number, batch in enumerate(bar):
+            try:
+                if not isinstance(batch, Mapping) or not {"a"} <= batch.keys() <= {"a", "b", "mask"}:
+                    got = (
+                        f"has the keys {list(batch)}"
+                        if isinstance(batch, Mapping)
+                        else f"is a {type(batch).__name__}"
+                    )
+                    raise TypeError(f"it must be a dict with 'a' and optionally 'b' and 'mask', but {got}.")
+                state = state or init(batch["a"], batch.get("b"), **init_options)
+                arguments = _batch(state.spec, batch["a"], batch.get("b"), batch.get("mask"))
+            except (ValueError, TypeError) as error:
+                error.args = (f"Batch {number}: {error}",)
+                error.state = state  # pyright: ignore[reportAttributeAccessIssue]
+                raise
+            # Waiting keeps the bar honest, and lets the source reuse its buffers.
+            state = jax.block_until_ready(_updated_in_place(state, *arguments))
+    if state is None:
+        raise ValueError("accumulate got no batches.")
+    return state
+
+
+def _batch(spec: Spec, a: Any, b: Any, mask: Any) -> tuple[Inputs, list[np.ndarray]]:
+    """The checked and padded inputs, and for each side the offsets that they lost, as two float32 each."""
+    if (b is None) != (len(spec.names) == 1):
+        raise ValueError(
+            f"The state was made {'with' if b is None else 'without'} b, so every batch must match."
+        )
+    sets = [_matched(*side) for side in zip(layer_sets(spec.layer_axis, a=a, b=b), spec.names, strict=True)]
+    inputs = checked_inputs(sets, mask, spec.layout.reduce, spec.layout.feature_axis)
+    for layers, widths in zip(sets, spec.widths, strict=True):
+        for i, (shape, width) in enumerate(zip(layers.shapes, widths, strict=True)):
+            if spec.layout.width(shape) != width:
+                raise ValueError(
+                    f"{layers.describe(i)} has shape {shape}, so {spec.layout.width(shape)} features, but the "
+                    f"state was made for {width}. Only the samples, and positions that are reduced, may vary."
+                )
+    inputs, removed = without_offsets(inputs)
+    offsets = []
+    for side, found in zip(inputs.sides, removed, strict=True):
+        widths = spec.widths[len(offsets)]
+        sizes = widths if len(side) > 1 else (sum(widths),)
+        offset = np.concatenate(
+            [np.zeros(n) if x is None else x.ravel() for x, n in zip(found, sizes, strict=True)]
+        )
+        high = offset.astype(np.float32)
+        offsets.append(
+            np.stack([high, (offset - high).astype(np.float32)]) if spec.exact else np.zeros(0, np.float32)
+        )
+    return padded(inputs), offsets
+
+
+def _matched(layers: Layers, names: tuple[str, ...]) -> Layers:
+    if layers.names == names:
+        return layers
+    for name in names:
+        if name not in layers.names:
+            raise ValueError(
+                f"{layers.label.format(name)} is missing. The batch has: {', '.join(layers.names)}."
+            )
+    for i, name in enumerate(layers.names):
+        if name not in names:
+            raise ValueError(f"{layers.describe(i)} is not in the state, which has: {', '.join(names)}.")
+    return layers.take([layers.names.index(name) for name in names])

@@ -1,0 +1,127 @@
+"""Plain float64 NumPy versions of the definitions. They share no code with the library."""
+
+import itertools
+
+import numpy as np
+
+
+def center(x):
+    x = np.asarray(x, np.float64).reshape(len(x), -1)
+    return x - x.mean(axis=0)
+
+
+def gram(x):
+    return center(x) @ center(x).T
+
+
+def cosine(k, l):
+    return np.sum(k * l) / np.sqrt(np.sum(k * k) * np.sum(l * l))
+
+
+def cka(x, y):
+    x, y = center(x), center(y)
+    if len(x) < max(x.shape[1], y.shape[1]):
+        return cosine(x @ x.T, y @ y.T)
+    return np.sum((x.T @ y) ** 2) / (np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y))
+
+
+def u_center(k):
+    n, k = len(k), k - np.diag(np.diag(k))
+    k = k - k.sum(0)[None] / (n - 2) - k.sum(1)[:, None] / (n - 2) + k.sum() / ((n - 1) * (n - 2))
+    return k - np.diag(np.diag(k))
+
+
+def hsic(x, y):
+    return np.sum(u_center(gram(x)) * u_center(gram(y))) / (len(x) * (len(x) - 3))
+
+
+def hsic_by_quadruples(x, y):
+    k, l = x @ x.T, y @ y.T
+    quadruples = itertools.permutations(range(len(x)), 4)
+    return np.mean([k[i, j] * (l[i, j] + l[q, r] - 2 * l[i, q]) for i, j, q, r in quadruples])
+
+
+def debiased_cka(x, y):
+    return cosine(u_center(gram(x)), u_center(gram(y)))
+
+
+def rbf(x, bandwidth=1.0):
+    k = gram(x)
+    distances = np.diag(k)[:, None] + np.diag(k)[None] - 2 * k
+    k = np.exp(-distances / (2 * bandwidth**2 * np.median(distances)))
+    return k - k.mean(0)[None] - k.mean(1)[:, None] + k.mean()
+
+
+def rbf_cka(x, y, bandwidth=1.0):
+    return cosine(rbf(x, bandwidth), rbf(y, bandwidth))
+
+
+def sqrt_cka(x, y):
+    (u, s, _), (v, t, _) = (np.linalg.svd(center(z), full_matrices=False) for z in (x, y))
+    return s @ (u.T @ v) ** 2 @ t / (np.linalg.norm(s) * np.linalg.norm(t))
+
+
+def cka_chance(x, y):
+    k, l = gram(x), gram(y)
+    return np.trace(k) * np.trace(l) / ((len(k) - 1) * np.linalg.norm(k) * np.linalg.norm(l))
+
+
+def fidelity(x, y):
+    x, y = (np.linalg.qr(z.T, mode="r").T if z.shape[1] > len(z) else z for z in (center(x), center(y)))
+    return np.linalg.svd(x.T @ y, compute_uv=False).sum()
+
+
+def nbs(x, y):
+    return fidelity(x, y) / (np.linalg.norm(center(x)) * np.linalg.norm(center(y)))
+
+
+def shape_distance(x, y):
+    return np.arccos(min(nbs(x, y), 1))
+
+
+def procrustes_distance(x, y):
+    return np.sqrt(max(np.sum(center(x) ** 2) + np.sum(center(y) ** 2) - 2 * fidelity(x, y), 0))
+
+
+def nbs_gradient(x, y):
+    """In x. Directions that hold only the rounding error of float32 inputs are left out."""
+    x, y = center(x), center(y)
+    (u, s, vt), (p, t, _) = (np.linalg.svd(z, full_matrices=False) for z in (x, y))
+    (i,), (j,) = np.nonzero(s > 1e-7 * s[0]), np.nonzero(t > 1e-7 * t[0])
+    a, b = u[:, i] * s[i], p[:, j] * t[j]
+    left, values, right = np.linalg.svd(b.T @ a, full_matrices=False)
+    norms = np.linalg.norm(x) * np.linalg.norm(y)
+    return (b @ left @ right @ vt[i] - values.sum() * x / np.sum(x * x)) / norms
+
+
+def matrix(f, a, b):
+    return np.array([[f(x, y) for y in b] for x in a])
+
+
+def fisher_ratio(z, labels):
+    groups = [np.asarray(z, np.float64)[labels == c] for c in np.unique(labels)]
+    pairs = list(itertools.combinations(groups, 2))
+    between = np.mean([np.sum((p.mean(0) - q.mean(0)) ** 2) for p, q in pairs])
+    return between / np.mean([p.var(0).sum() + q.var(0).sum() for p, q in pairs])
+
+
+def cosine_distances(z):
+    z = np.asarray(z, np.float64)
+    unit = z / np.maximum(np.linalg.norm(z, axis=1, keepdims=True), 1e-300)
+    return 1 - unit @ unit.T
+
+
+def cosine_separation(z, labels):
+    distances, same = cosine_distances(z), labels[:, None] == labels[None]
+    return distances[~same].mean() / distances[same & ~np.eye(len(z), dtype=bool)].mean()
+
+
+def label_entropies(z, labels, k):
+    distances = cosine_distances(z) + np.diag(np.full(len(z), np.inf))
+    near = labels[np.argsort(distances, axis=1, kind="stable")[:, :k]]
+    shares = [np.unique(row, return_counts=True)[1] / k for row in near]
+    return np.array([-np.sum(p * np.log2(p)) for p in shares])
+
+
+def participation_ratio(z):
+    return np.trace(gram(z)) ** 2 / np.sum(gram(z) ** 2)
