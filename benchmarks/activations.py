@@ -1,0 +1,23 @@
+"""Synthetic activations that are as hard for float32 as a language model's."""
+
+import numpy as np
+
+
+def synthetic(samples, widths, seed=0):
+    """Layers with a power-law spectrum, an offset, and entries near 3,000 in every 128th row.
+
+    Gaussian data hides the rounding errors that such layers cause. The same `samples` share their factors
+    across seeds, so two calls give related networks.
+    """
+    rank = min(samples, max(widths), 768)
+    shared = np.random.default_rng(samples).standard_normal((samples, rank), np.float32)
+    rng, layers = np.random.default_rng([seed, 1]), []
+    spectrum = (np.arange(1, rank + 1) ** -0.7).astype(np.float32)
+    for depth, width in enumerate(widths):
+        shared = 0.9 * shared + 0.45 * rng.standard_normal(shared.shape, np.float32)
+        mixing = rng.standard_normal((rank, width), np.float32)
+        x = (shared * spectrum) @ mixing + 3 * rng.standard_normal(width, np.float32)
+        if 0 < depth < len(widths) - 1 or len(widths) < 3:
+            x[::128, :3] += np.float32([3000, 800, 60])[:width]
+        layers.append(x)
+    return layers

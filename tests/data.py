@@ -1,0 +1,30 @@
+"""Seeded inputs for the tests."""
+
+import numpy as np
+
+SIMILARITIES = ["cka", "debiased_cka", "rbf_cka", "sqrt_cka", "cka_chance", "nbs"]
+MEASURES = [*SIMILARITIES, "shape_distance", "procrustes_distance"]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def related(n, widths, seed=0, dtype=np.float32):
+    """Layers that share a few factors."""
+    rng = np.random.default_rng(seed)
+    shared = rng.normal(size=(n, 4))
+    return [(shared @ rng.normal(size=(4, d)) + rng.normal(size=(n, d))).astype(dtype) for d in widths]
+
+
+def rotation(d, seed=0):
+    return np.linalg.qr(np.random.default_rng(seed).normal(size=(d, d)))[0]
+
+
+def relative(actual, expected):
+    return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+
+
+def close(actual, expected, atol=3e-6, rtol=3e-6):
+    assert np.shape(actual) == np.shape(expected) or np.ndim(expected) == 0
+    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, atol=atol, rtol=rtol)

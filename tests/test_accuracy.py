@@ -1,0 +1,75 @@
+"""float32 against float64, on the spectrum of a language model and on layers of low rank."""
+
+import jax
+import numpy as np
+import pytest
+import reference
+from data import close, normal, relative, rotation
+
+import jaxsim
+from benchmarks.activations import synthetic
+from jaxsim._linalg import axes, nuclear
+
+
+def hard_sets(n, d=256):
+    low = [normal(n, rank, seed=rank) @ normal(rank, d) for rank in (1, 3, d // 4)]
+    flat = normal(n, d, seed=9) * np.arange(1, d + 1, dtype=np.float32) ** -0.5
+    return [*synthetic(n, [d] * 3), *low], [*synthetic(n, [d] * 3, seed=1), flat, low[-1]]
+
+
+@pytest.mark.parametrize("n", [200, 1500])
+@pytest.mark.parametrize(
+    "name, options, atol",
+    [
+        ("cka", {}, 1e-5),
+        ("debiased_cka", {}, 1e-5),
+        ("sqrt_cka", {}, 3e-5),
+        *(("nbs", {"method": method}, 3e-5) for method in ("auto", "eigh", "svd", "polar")),
+    ],
+)
+def test_values(n, name, options, atol):
+    a, b = hard_sets(n)
+    close(
+        jaxsim.pairwise(a, b, measure=name, **options),
+        reference.matrix(getattr(reference, name), a, b),
+        atol,
+        0,
+    )
+
+
+def test_layers_that_share_some_factors_exactly():
+    """Their cross-covariance has a lower rank than either layer, which is the worst case for squaring it."""
+    factors = np.linalg.qr(reference.center(normal(128, 12)))[0]
+    a = [factors[:, i : i + 3] @ normal(3, 128, seed=i) for i in range(10)]
+    close(jaxsim.pairwise(a, measure="nbs", method="eigh"), reference.matrix(reference.nbs, a, a), 3e-5, 0)
+
+
+@pytest.mark.parametrize("n", [200, 600])
+def test_nbs_gradient(n):
+    x, y = synthetic(n, [256, 256])
+    assert relative(jax.grad(jaxsim.nbs)(x, y), reference.nbs_gradient(x, y)) < 2e-4
+
+
+@pytest.mark.parametrize("n", [200, 600])
+def test_a_rotated_copy_is_at_distance_zero(n):
+    (x,) = synthetic(n, [256])
+    y = x @ rotation(256)
+    assert jaxsim.procrustes_distance(x, y) == 0
+    assert relative(reference.center(y) @ np.asarray(jaxsim.align(x, y)), reference.center(x)) < 1e-5
+
+
+@pytest.mark.parametrize("n", [200, 600])
+def test_the_routines_that_only_accelerators_run(n):
+    x, y = (reference.center(z) / np.linalg.norm(reference.center(z)) for z in synthetic(n, [256, 256]))
+
+    @jax.jit
+    def run(x, y):
+        def factor(z):
+            return axes.eigen_row_space(z) if n < 256 else (z @ (v := axes.eigen_axes(z.T @ z)), v)
+
+        (a, v), (b, _) = factor(x), factor(y)
+        return nuclear.by_embedding((a.T @ b)[None])[0], b @ nuclear.polar(b.T @ a) @ v.T
+
+    value, gradient = run(x, y)
+    close(value, reference.nbs(x, y), 3e-5, 0)
+    assert relative(gradient - value * x, reference.nbs_gradient(x, y)) < 2e-3

@@ -1,0 +1,95 @@
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import close, normal
+from flax import nnx
+
+from jaxsim import capture
+
+X = normal(6, 4)
+
+
+class Linen(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        shared = nn.Dense(3, name="block")
+        return nn.Dense(2, name="a_head")(shared(shared(nn.Dense(3, name="stem")(x))))
+
+
+class Nnx(nnx.Module):
+    def __init__(self, rngs):
+        self.a_head = nnx.Linear(3, 2, rngs=rngs)
+        self.block = nnx.Linear(3, 3, rngs=rngs)
+        self.stem = nnx.Linear(4, 3, rngs=rngs)
+
+    def __call__(self, x):
+        return self.a_head(self.block(self.block(self.stem(x))))
+
+
+class Equinox(eqx.Module):
+    a_head: eqx.nn.Linear
+    block: eqx.nn.Linear
+    stem: eqx.nn.Linear
+
+    def __call__(self, x):
+        assert self.block.weight.shape == (3, 3)
+        return self.a_head(self.block(self.block(self.stem(x))))
+
+
+def framework(name):
+    """Parameters, the model's own output, and its capture."""
+    if name == "linen":
+        return (
+            Linen().init(jax.random.key(0), X),
+            lambda p: Linen().apply(p, X),
+            lambda p, **k: capture.linen(Linen(), p, X, **k),
+        )
+    if name == "nnx":
+        graph, state = nnx.split(Nnx(nnx.Rngs(0)))
+        return (
+            state,
+            lambda p: nnx.merge(graph, p)(X),
+            lambda p, **k: capture.nnx(nnx.merge(graph, p), X, **k),
+        )
+    model = Equinox(*(eqx.nn.Linear(*shape, key=jax.random.key(0)) for shape in ((3, 2), (3, 3), (4, 3))))
+    return model, lambda p: jax.vmap(p)(X), lambda p, **k: jax.vmap(lambda x: capture.equinox(p, x, **k))(X)
+
+
+@pytest.mark.parametrize("name", ["linen", "nnx", "equinox"])
+def test_order_jit_and_grad(name):
+    parameters, output, captured = framework(name)
+    layers = jax.jit(captured)(parameters)
+    assert list(layers) == ["stem", "block", "block#2", "a_head"]
+    close(layers["a_head"], np.asarray(output(parameters)))
+    gradients = [
+        jax.jit(jax.grad(lambda p, f=f: jnp.sum(f(p) ** 2)))(parameters)
+        for f in (output, lambda p: captured(p)["a_head"])
+    ]
+    jax.tree.map(close, *gradients)
+    assert list(captured(parameters, layers=["a_head", "block*"])) == ["block", "block#2", "a_head"]
+    with pytest.raises(ValueError, match="nearest names are: 'stem'"):
+        captured(parameters, layers=["stme"])
+
+
+def test_nnx_keeps_its_classes_and_updates_its_statistics():
+    model = nnx.Sequential(nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    assert list(nnx.jit(capture.nnx)(model, X + 5)) == ["layers/0"]
+    assert type(model.layers[0]) is nnx.BatchNorm and np.all(model.layers[0].mean[...] > 0)
+
+
+def test_a_layer_under_an_inner_transformation_is_refused():
+    class Tokens(eqx.Module):
+        inner: eqx.nn.MLP
+        last: eqx.nn.Sequential
+
+        def __call__(self, x):
+            return self.last(jax.vmap(self.inner)(x)[0])
+
+    key = jax.random.key(0)
+    model = Tokens(eqx.nn.MLP(4, 4, 4, 1, key=key), eqx.nn.Sequential([eqx.nn.Linear(4, 2, key=key)]))
+    assert list(capture.equinox(model, X)) == ["last/layers/0", "last"]
+    with pytest.raises(ValueError, match="'inner' runs under a transformation"):
+        capture.equinox(model, X, layers="inner")

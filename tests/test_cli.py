@@ -1,0 +1,110 @@
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import reference
+from data import close, normal, related
+
+import jaxsim
+from jaxsim._cli.main import main
+
+X, Y, Z = related(40, (30, 30, 5))
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savez("a.npz", x=X, dead=X * 0, bad=np.where(np.eye(40, 30), np.nan, X))
+    np.savez("b.npz", y=Y, noise=normal(40, 30, seed=7))
+
+
+def run(command):
+    assert main([*command.split(), "--json", "out.json"]) == 0
+    return json.loads(Path("out.json").read_text(), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize("flags", ["", "--batch-size 16"])
+def test_compare(flags, capsys):
+    record = run(f"compare a.npz b.npz --plot out.png {flags}")
+    out, err = capsys.readouterr()
+    close(record["values"][0][0], reference.cka(X, Y))
+    assert record["values"][1:] == [[None, None]] * 2 and record["rows"] == ["x", "dead", "bad"]
+    assert (record["format_version"], record["measure"], record["input_options"]["reduce"]) == (
+        1,
+        "cka",
+        "flatten",
+    )
+    assert f"{reference.cka(X, Y):.4f} ({reference.cka_chance(X, Y):.2f})" in out
+    assert (
+        "'dead' of a.npz is undefined (NaN): it is constant" in err and "'bad'" in err and "b.npz" not in err
+    )
+    assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_input_options():
+    stack, mask = normal(3, 10, 4, 6), np.arange(6) < np.arange(10)[:, None]
+    np.save("stack.npy", stack)
+    np.save("mask.npy", mask)
+    record = run(
+        "compare stack.npy --layer-axis 0 --layers 2 0 --mask mask.npy --reduce tokens --feature-axis 1 --measure nbs"
+    )
+    close(record["values"][0][1], reference.nbs(*(stack[i].transpose(0, 2, 1)[mask] for i in (2, 0))))
+
+
+def test_permutations_equal_the_librarys(capsys):
+    record = run("compare a.npz b.npz --layers x --layers-b * --permutations 50 --plot out.svg")
+    test = jaxsim.stats.pairwise_permutation_test(
+        [X], jaxsim.io.load("b.npz"), key=jax.random.key(0), permutations=50
+    )
+    close(record["permutation_test"]["adjusted_p_value"], np.asarray(test.adjusted_p_value))
+    close(record["permutation_test"]["null_mean"], np.asarray(test.null_mean))
+    assert "1 of 2 cells" in capsys.readouterr().out
+
+
+def test_files_beyond_the_limit_are_streamed():
+    x, y = related(20_000, (8, 8))
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    record = run("compare x.npy y.npy --memory-limit 256KiB --measure nbs")
+    assert record["streamed"]["estimator"] == "exact"
+    close(record["values"], [[reference.nbs(x, y)]])
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("compare missing.npz", "missing.npz: no such file"),
+        ("compare cut.npz", "cut off"),
+        ("compare a.npz short.npy", "layer 'short' of b has shape (9, 30), so 9 samples"),
+        ("compare a.npz --layers ded", "nearest names are: 'dead'"),
+        ("compare a.npz --plot out.xyz", ".png"),
+        ("compare a.npz --plot nowhere/out.png", "folder does not exist"),
+        ("compare out.json", "already uses"),
+        ("profile b.npz --labels short.npy", "labels has shape"),
+    ],
+)
+def test_a_failure_is_one_line_and_keeps_the_output(command, message, capsys):
+    Path("cut.npz").write_bytes(Path("a.npz").read_bytes()[:500])
+    np.save("short.npy", X[:9])
+    Path("out.json").write_text("earlier")
+    assert main([*command.split(), "--json", "out.json"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and Path("out.json").read_text() == "earlier"
+
+
+def test_profile_reads_labels_as_windows_saves_them(capsys):
+    labels = np.where(Z[:, 0] > 0, "chat", "chèvre")
+    Path("labels.txt").write_text("\n".join(labels) + "\n\n", encoding="utf-8-sig", newline="\r\n")
+    record = run("profile a.npz --labels labels.txt --k 4 64 --plot out.png")
+    close(record["fisher_ratio"][0], reference.fisher_ratio(X, labels))
+    assert record["label_entropy"][0][1] is None and list(record["undefined"]) == ["dead", "bad"]
+    assert "k = 64 is undefined" in capsys.readouterr().err
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    assert sorted(path.name for path in Path("jaxsim-demo").iterdir()) == ["cka.png", "nbs.png"]
+    accuracies = [float(word[:-1]) for word in capsys.readouterr().out.split() if word.endswith("%")]
+    assert len(accuracies) == 2 and min(accuracies) > 93

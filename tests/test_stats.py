@@ -1,0 +1,131 @@
+import jax
+import numpy as np
+import pytest
+import reference
+from data import MEASURES, close, normal, related
+
+from benchmarks import calibration
+from benchmarks.activations import synthetic
+from jaxsim import stats
+from jaxsim._stats.permutation import shuffled
+
+KEY = jax.random.key(0)
+X, Y = related(30, (5, 40))
+TOKENS = [z.reshape(20, 4, -1) for z in related(80, (5, 6))]
+MASK = np.arange(4) < (np.arange(20) % 5)[:, None]
+
+
+def orders(keep, count):
+    return np.asarray(jax.vmap(shuffled, (0, None))(jax.random.split(KEY, count), keep))
+
+
+@pytest.mark.parametrize("name", MEASURES)
+def test_the_null_is_that_of_recomputing_each_permutation(name):
+    f = getattr(reference, name)
+    null = np.array([f(X, Y[order]) for order in orders(np.ones((30, 1), bool), 19)])
+    test = stats.permutation_test(X, Y, key=KEY, measure=name, permutations=19)
+    if name == "cka_chance":
+        p, calibrated = 1, 0
+    elif "distance" in name:
+        p, calibrated = 1 / 20, 1 - f(X, Y) / np.quantile(null, 0.05)
+    else:
+        p, calibrated = 1 / 20, (f(X, Y) - np.quantile(null, 0.95)) / (1 - np.quantile(null, 0.95))
+    close(test, [f(X, Y), null.mean(), null.std(), p, calibrated], 2e-5)
+
+
+def test_many_rows_under_a_tight_limit_with_a_mask():
+    (x, y), mask = related(3000, (8, 8)), np.arange(3000) % 3 > 0
+    null = [reference.debiased_cka(x[mask], y[mask][order]) for order in orders(np.ones((2000, 1), bool), 3)]
+    options = dict(key=KEY, measure="debiased_cka", permutations=3, memory_limit=300_000)
+    close(
+        stats.permutation_test(x, np.where(mask[:, None], y, np.nan), mask=mask, **options).null_mean,
+        np.mean(null),
+        1e-6,
+    )
+
+
+def test_sequences_move_whole_and_keep_their_mask():
+    found = orders(MASK, 5).reshape(5, 20, 4)
+    assert np.all(found % 4 == np.arange(4)) and np.all(MASK.ravel()[found] == MASK)
+    assert len(np.unique(found, axis=0)) == 5
+    assert stats.permutation_test(*TOKENS, key=KEY, mask=MASK, reduce="tokens").p_value < 0.01
+    with pytest.warns(UserWarning, match="little power"):
+        assert (
+            stats.permutation_test(
+                *TOKENS, key=KEY, mask=MASK * (np.arange(20) < 5)[:, None], reduce="tokens"
+            ).p_value
+            == 1
+        )
+
+
+def test_pairwise_shares_its_permutations():
+    test = stats.pairwise_permutation_test({"x": X, "dead": X * 0}, [Y, normal(30, 3, seed=5)], key=KEY)
+    single = stats.permutation_test(X, Y, key=KEY)
+    close([getattr(test, field)[0, 0] for field in single._fields], np.array(single))
+    assert np.all(test.adjusted_p_value[0] >= test.p_value[0]) and np.isnan(test.adjusted_p_value[1]).all()
+    assert test.adjusted_p_value[0, 0] < 0.01 < test.adjusted_p_value[0, 1] and test.rows == ("x", "dead")
+
+
+@pytest.mark.parametrize("design", ["rows", "tokens", "padded tokens", "family-wise"])
+def test_false_positives(design):
+    assert abs(calibration.false_positives(design, 400) - 0.05) < 3 * np.sqrt(0.05 * 0.95 / 400)
+
+
+@pytest.mark.parametrize("similarity", [0, 0.5, 0.9])
+def test_coverage(similarity):
+    assert 0.92 <= calibration.coverage(similarity, 1000) <= 0.98
+
+
+def changes(f, x, y, units):
+    return np.array([f(x, y) - f(x[units != unit], y[units != unit]) for unit in np.unique(units)])
+
+
+@pytest.mark.parametrize("pair", [(X, Y), (X, Y[:, :6]), synthetic(100, [50, 50])])
+def test_influence_is_leave_one_out(pair):
+    close(stats.influence(*pair), changes(reference.cka, *pair, np.arange(len(pair[0]))))
+
+
+def test_sequences_are_left_out_whole():
+    x, y, units = TOKENS[0][MASK], TOKENS[1][MASK], np.nonzero(MASK)[0]
+    found = stats.influence(*TOKENS, mask=MASK, reduce="tokens")
+    close(found[MASK.any(axis=1)], changes(reference.cka, x, y, units))
+    assert np.isnan(found[::5]).all()
+    close(
+        stats.interval(*TOKENS, mask=MASK, reduce="tokens").standard_error,
+        standard_error(x, y, units),
+        0,
+        1e-4,
+    )
+
+
+def standard_error(x, y, units):
+    k, l = (z / np.linalg.norm(z) for z in (reference.u_center(reference.gram(z)) for z in (x, y)))
+    member, count = np.unique(units)[:, None] == units, len(np.unique(units))
+    h = member @ (k * l - np.sum(k * l) / 2 * (k * k + l * l)) @ member.T
+    pairs = 2 * (np.sum(h**2) - np.sum(np.diag(h) ** 2)) * (count - 3) / (count - 1)
+    return np.sqrt(max((count - 1) * changes(reference.debiased_cka, x, y, units).var() - pairs, pairs))
+
+
+def test_interval_is_the_corrected_jackknife():
+    for y in (Y, normal(30, 40, seed=3)):
+        value, error = reference.debiased_cka(X, y), standard_error(X, y, np.arange(30))
+        close(
+            stats.interval(X, y, level=0.9),
+            [value, value - 1.644854 * error, value + 1.644854 * error, error],
+            1e-5,
+        )
+
+
+@pytest.mark.parametrize("f", [stats.interval, stats.influence])
+def test_no_square_array_at_large_n(f):
+    x = jax.ShapeDtypeStruct((100_000, 32), np.float32)
+    assert jax.jit(f).lower(x, x).compile().memory_analysis().temp_size_in_bytes < 200 << 20
+
+
+def test_errors():
+    with pytest.raises(ValueError, match="permutations must be a positive integer"):
+        stats.permutation_test(X, Y, key=KEY, permutations=0)
+    with pytest.raises(TypeError, match="jax.random.key"):
+        stats.permutation_test(X, Y, key=0)
+    with pytest.raises(ValueError, match="level"):
+        stats.interval(X, Y, level=95)
