@@ -32,8 +32,7 @@ class Devices:
         return lax.psum(x, self.axis) if self.split else x
 
     def max(self, x: Array) -> Array:
-        """Complete a maximum over rows, as a constant. Infinity stands for NaN, which `pmax` may drop."""
-        x = lax.stop_gradient(jnp.where(jnp.isnan(x), jnp.inf, x))
+        """Complete a maximum over rows."""
         return lax.pmax(x, self.axis) if self.split else x
 
     def first(self, x: Array, present: Bool[Array, ""]) -> Array:

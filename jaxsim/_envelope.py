@@ -12,9 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Bank
+from jaxsim._engine.comparison import sides_of
 from jaxsim._engine.cross import prepared
-from jaxsim._engine.plan import check_limit, make_plan
-from jaxsim._engine.run import Task, all_pairs, as_matrix, job_of, pair_sums, sides_of, sizes_of
+from jaxsim._engine.job import Job, Task, all_pairs, as_matrix, sizes_of
+from jaxsim._engine.limits import check_limit
+from jaxsim._engine.plan import make_plan
+from jaxsim._engine.run import pair_sums
 from jaxsim._engine.sharding import local_rows, on_devices, unsharded
 from jaxsim._inputs.checks import gather_inputs, pair_inputs
 from jaxsim._inputs.layers import layer_sets
@@ -110,7 +113,7 @@ def _ranks(rows: Rows, devices: Devices, task: Task) -> list[Int[Array, " layers
         s = bank.in_turn(lambda layer: jnp.linalg.svdvals(layer.triangle()))
         return numerical_rank(s, jnp.sqrt(jnp.sum(s * s, axis=1) + bank.counted.count * bank.offset))
 
-    job = job_of(rows, devices, 1, task.memory_limit)
+    job = Job.of(rows, devices, 1, task.memory_limit)
     sides = sides_of(rows, devices, make_plan(job, SqrtCKA()))
     return [prepared(side, job, CKA()).collect(of_bank) for side in sides]
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from jaxsim._engine.plan import require
+from jaxsim._engine.job import Task
+from jaxsim._engine.limits import require
 from jaxsim._engine.residual import alignment
-from jaxsim._engine.run import Task, scores
+from jaxsim._engine.run import scores
 from jaxsim._inputs.checks import pair_inputs
 from jaxsim._inputs.rows import Reduce
 from jaxsim._measures.bures import NBS, Method, ProcrustesDistance, ShapeDistance

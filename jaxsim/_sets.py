@@ -6,8 +6,9 @@ from typing import Any
 from jaxtyping import Array
 
 from jaxsim._engine.custom import custom_scores
-from jaxsim._engine.plan import Pairs, check_limit
-from jaxsim._engine.run import Task, scores
+from jaxsim._engine.job import Pairs, Task
+from jaxsim._engine.limits import check_limit
+from jaxsim._engine.run import scores
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import Layers, layer_sets
 from jaxsim._inputs.rows import Reduce

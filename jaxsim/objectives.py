@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim._engine.plan import check_limit
-from jaxsim._engine.run import Task, scores
+from jaxsim._engine.job import Task
+from jaxsim._engine.limits import check_limit
+from jaxsim._engine.run import scores
 from jaxsim._inputs.checks import gather_inputs, pair_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.pairs import as_weights, layer_pairs

@@ -9,7 +9,7 @@ from typing import Any
 import chex
 from jaxtyping import Array, Float
 
-from jaxsim._engine.plan import check_limit
+from jaxsim._engine.limits import check_limit
 from jaxsim._inputs.checks import gather_inputs, pair_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.rows import Reduce

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxsim._engine.plan import check_limit, require
+from jaxsim._engine.limits import check_limit, require
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.layers import Layers, layer_sets
 from jaxsim._inputs.offsets import without_offsets

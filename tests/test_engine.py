@@ -6,8 +6,9 @@ import reference
 from data import MEASURES, close, normal, related
 
 import jaxsim
-from jaxsim._engine.plan import Job, make_plan
-from jaxsim._engine.run import Task, scores
+from jaxsim._engine.job import Job, Task
+from jaxsim._engine.plan import make_plan
+from jaxsim._engine.run import scores
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._measures.registry import resolve

@@ -12,8 +12,9 @@ from jaxsim._classes.neighbours import chance_entropy, entropies
 from jaxsim._classes.scatter import Classes, Directions, fisher, separation
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Counted, pad_to, pick
+from jaxsim._engine.job import Task, sizes_of, widths_of
 from jaxsim._engine.plan import buckets_of
-from jaxsim._engine.run import Task, pair_sums, sizes_of
+from jaxsim._engine.run import pair_sums
 from jaxsim._engine.sharding import local_rows, on_devices, unsharded
 from jaxsim._engine.side import in_order, parts_in
 from jaxsim._inputs.labels import Labels
@@ -34,7 +35,7 @@ def _over_layers(
     f: Callable[[Array, Classes], Any], inputs: Inputs, labels: Labels, raw: bool
 ) -> tuple[Any, Classes]:
     (parts,), keep = inputs.rows(keep_offset=raw)
-    n, widths = parts[0].shape[1], tuple(x.shape[2] for x in parts for _ in range(len(x)))
+    n, widths = parts[0].shape[1], widths_of(parts)
     classes, buckets = Classes.of(labels, Counted(keep, n, Devices())), buckets_of(widths, 2 * n * n, n)
 
     def of_bucket(bucket: tuple[int, ...]) -> Any:

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from jaxsim import plot, streaming
 from jaxsim._cli.causes import cause_in_array, causes_in_state, report
 from jaxsim._cli.files import check_outputs, read_layers, row_options, write_outputs
-from jaxsim._engine.plan import DEFAULT_LIMIT, check_limit
+from jaxsim._engine.limits import DEFAULT_LIMIT, check_limit
 from jaxsim._inputs.checks import checked_inputs, gather_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._measures.base import Measure

@@ -46,8 +46,8 @@ def demo(arguments: Namespace) -> None:
 def _activations(weights: Weights, x: Any) -> OrderedDict[str, Array]:
     layers = OrderedDict()
     for depth, (w, b) in enumerate(weights[:-1], 1):
-        layers[f"hidden{depth}"] = x = jax.nn.relu(x @ w + b)
-    layers["logits"] = x @ weights[-1][0] + weights[-1][1]
+        layers[f"hidden{depth}"] = x = jax.nn.relu(x @ w + b[None])
+    layers["logits"] = x @ weights[-1][0] + weights[-1][1][None]
     return layers
 
 

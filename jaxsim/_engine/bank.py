@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 
 from jaxsim._devices import Devices
 from jaxsim._engine.layer import Blocks, Cut, Layer, whole
+from jaxsim._engine.plan import chunk_width
 from jaxsim._linalg.basics import divide, fold, loop
 
 Part = Real[Array, "layers samples features"]
@@ -116,7 +117,7 @@ def moments(x: Float[Array, "n d"], counted: Counted) -> tuple[Array, Array, Arr
     devices = counted.devices
     origin = _origin(lambda row: x[row], counted)
     x = counted.zero_others(x - origin[None])
-    scale, finite = _scale(jnp.max(jnp.abs(lax.stop_gradient(x))), devices)
+    scale, finite = _scale(_largest(x), devices)
     x = jnp.where(finite, x, 0) * divide(1, scale)
     mean = divide(devices.sum(x.sum(axis=0)), counted.count.astype(x.dtype))
     return counted.zero_others(x - mean[None]), origin, mean, scale, finite
@@ -127,6 +128,11 @@ def _origin(row: Callable[[Any], Array], counted: Counted) -> Float[Array, " d"]
         (0, jnp.bool(True)) if counted.keep is None else (counted.keep.argmax(), counted.keep.any())
     )
     return counted.devices.first(jnp.where(present, lax.stop_gradient(row(first)), 0), present)
+
+
+def _largest(x: Array) -> Array:
+    """Infinity stands for NaN, which some kernels for `max` drop."""
+    return jnp.max(jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(lax.stop_gradient(x))))
 
 
 def _scale(largest: Array, devices: Devices) -> tuple[Array, Array]:
@@ -146,10 +152,9 @@ def held_bank(parts: Sequence[Part], counted: Counted, dtype: Any) -> Bank:
 def lazy_bank(parts: Sequence[Part], counted: Counted, dtype: Any, block: int) -> Bank:
     """A bank that copies no layer. It passes over them about `block` entries at a time."""
     width, devices = max(x.shape[2] for x in parts), counted.devices
-    rows = Blocks.of(counted.samples, block // width)
-    # Chunks of columns keep a very wide layer's products in cache.
-    uniform = all(x.shape[2] == width for x in parts)
-    columns = Blocks.of(width, 2048 if uniform and width > 4096 else width)
+    # Chunks of columns keep the work on a very wide layer in cache.
+    columns = Blocks.of(width, chunk_width([x.shape[2] for x in parts]))
+    rows = Blocks.of(counted.samples, block // columns.size)
 
     def raw(index: Array, cut_rows: Cut, cut_columns: Cut, then: Callable[[Array], Array]) -> Array:
         return pick(parts, index, lambda x: then(cut_columns(pad_to(cut_rows(x, 0), width), 1).astype(dtype)))
@@ -157,15 +162,18 @@ def lazy_bank(parts: Sequence[Part], counted: Counted, dtype: Any, block: int) -
     def survey(index: Array) -> tuple[Array, ...]:
         origin = _origin(lambda at: raw(index, lambda x, _: x[at][None], whole, lambda x: x[0]), counted)
 
-        def scan(i: Array) -> tuple[Array, Array]:
-            def cut(x: Array, axis: int) -> Array:
-                return rows.cut(x, i, axis)
+        def of_chunk(chunk: Array) -> tuple[Array, Array]:
+            first = columns.cut(origin, chunk)[None]
 
-            x = raw(index, cut, whole, lambda x: rows.fresh(counted.zero_others(x - origin[None], cut), i))
-            return x.sum(axis=0), jnp.max(jnp.abs(x))
+            def of_block(i: Array) -> tuple[Array, Array]:
+                cut = rows.cutter(i)
+                x = raw(index, cut, columns.cutter(chunk), lambda x: counted.zero_others(x - first, cut))
+                return rows.fresh(x, i).sum(axis=0), jnp.maximum(x.max(axis=0), -x.min(axis=0))
 
-        total, largest = fold(scan, rows.count, lambda p, q: (p[0] + q[0], jnp.maximum(p[1], q[1])))
-        scale, finite = _scale(largest + 0 * total.sum(), devices)
+            return fold(of_block, rows.count, lambda p, q: (p[0] + q[0], jnp.maximum(p[1], q[1])))
+
+        total, largest = map(columns.join, loop(of_chunk, jnp.arange(columns.count)))
+        scale, finite = _scale(_largest(largest + 0 * total), devices)  # a sum never drops NaN
         return origin, divide(devices.sum(total), counted.count.astype(dtype)), scale, finite
 
     origins, means, scales, finite = lax.map(survey, jnp.arange(sum(len(x) for x in parts)))

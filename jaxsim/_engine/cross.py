@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Bank
+from jaxsim._engine.job import Job
 from jaxsim._engine.layer import Blocks
-from jaxsim._engine.plan import Job, Plan
+from jaxsim._engine.plan import Plan
 from jaxsim._engine.side import Side, by_buckets
 from jaxsim._linalg.axes import row_space
 from jaxsim._linalg.basics import loop, sum_squares

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._engine.bank import pick
-from jaxsim._engine.plan import Buckets, require
-from jaxsim._engine.run import Task, all_pairs, sizes_of
+from jaxsim._engine.job import Task, all_pairs, sizes_of, widths_of
+from jaxsim._engine.limits import require
+from jaxsim._engine.plan import Buckets
 from jaxsim._engine.sharding import unsharded
 from jaxsim._engine.side import by_buckets, parts_in
 from jaxsim._inputs.rows import Inputs
@@ -59,5 +60,5 @@ def _scores(
 
 def _by_width(parts: tuple[Array, ...]) -> Buckets:
     """Layers grouped by their exact width, since the function must not see padding."""
-    widths = [part.shape[2] for part in parts for _ in range(len(part))]
+    widths = widths_of(parts)
     return tuple(tuple(i for i, w in enumerate(widths) if w == width) for width in dict.fromkeys(widths))

@@ -33,6 +33,9 @@ class Blocks:
     def cut(self, x: Array, index: Any, axis: int = 0) -> Array:
         return x if self.count == 1 else lax.dynamic_slice_in_dim(x, self.start(index), self.size, axis)
 
+    def cutter(self, index: Any) -> "Cut":
+        return lambda x, axis: self.cut(x, index, axis)
+
     def fresh(self, x: Array, index: Any, axis: int = 0) -> Array:
         """A block with zeros where it overlaps the one before."""
         if self.length % self.size == 0:
@@ -67,10 +70,10 @@ class Layer:
     devices: Devices
 
     def block(self, rows: Blocks, index: Any, columns: Cut = whole) -> Float[Array, "rows columns"]:
-        return rows.fresh(self.read(lambda x, axis: rows.cut(x, index, axis), columns), index)
+        return rows.fresh(self.read(rows.cutter(index), columns), index)
 
     def window(self, rows: Blocks, index: Any, chunk: Any) -> Float[Array, "rows columns"]:
-        block = self.block(rows, index, lambda x, axis: self.columns.cut(x, chunk, axis))
+        block = self.block(rows, index, self.columns.cutter(chunk))
         return self.columns.fresh(block, chunk, axis=1)
 
     def dense(self) -> Float[Array, "samples features"]:
@@ -78,8 +81,13 @@ class Layer:
 
     def norms(self) -> Float[Array, " samples"]:
         """The diagonal of the Gram matrix."""
-        blocks = loop(lambda i: jnp.sum(self.block(self.rows, i) ** 2, axis=1), jnp.arange(self.rows.count))
-        return self.rows.join(blocks)
+
+        def of_block(i: Array) -> Array:
+            return fold(
+                lambda chunk: jnp.sum(self.window(self.rows, i, chunk) ** 2, axis=1), self.columns.count
+            )
+
+        return self.rows.join(loop(of_block, jnp.arange(self.rows.count)))
 
     def mapped(self, axes: Float[Array, "d d"]) -> "Layer":
         return replace(self, read=lambda rows, columns: matmul(self.read(rows, whole), columns(axes, 1)))

@@ -1,53 +1,18 @@
 """From the shapes of a job to its route, buckets and block sizes. Nothing here touches an array."""
 
 import math
-import numbers
 from dataclasses import dataclass, replace
-from typing import Any
 
+from jaxsim._engine.job import Job
+from jaxsim._engine.limits import DEFAULT_LIMIT, require, size_text
+from jaxsim._inputs.layers import warn
 from jaxsim._measures.base import Measure, Work
 
 Buckets = tuple[tuple[int, ...], ...]
-Pairs = tuple[tuple[int, int], ...]
 
-DEFAULT_LIMIT = 2**30
-_CEILING = 8 * 2**30
 _SMALL = 8 * 2**20  # entries; above this a CPU spends longer on fresh memory than on centring blocks again
+_COPIES = 5  # of the layers, under a derivative: centred, prepared, and their gradients
 _BLOCK = 2**19  # entries that stay in a CPU's cache
-
-
-@dataclass(frozen=True)
-class Job:
-    """The shapes of the work. With one set of widths, the set meets itself."""
-
-    samples: int
-    """Rows on this device."""
-    widths: tuple[tuple[int, ...], ...]
-    pairs: int
-    itemsize: int
-    memory_limit: int | None = None
-    derivative: bool = False
-    accelerator: bool = False
-    devices: int = 1
-    shards: int = 1
-    repeats: int = 1
-    """How often each pair is compared once the layers are prepared."""
-
-    @property
-    def layers(self) -> int:
-        return sum(map(len, self.widths))
-
-    @property
-    def widest(self) -> int:
-        return max(map(max, self.widths))
-
-    @property
-    def entries(self) -> int:
-        return self.samples * sum(map(sum, self.widths))
-
-    def is_wide(self, width: int) -> bool:
-        """Whether a layer is better replaced by its n x n factor."""
-        return self.shards == 1 and width >= self.samples
 
 
 @dataclass(frozen=True)
@@ -65,32 +30,9 @@ class Plan:
     """The estimated working memory."""
     block: int = _BLOCK
     """The entries that are read at once in a pass over a layer that is not held."""
+    beyond: int = 0
+    """A derivative's copies of the layers, as far as they are not in `entries`."""
     kernels_held: bool = False
-
-
-def check_limit(memory_limit: Any) -> int | None:
-    if memory_limit is None:
-        return None
-    if isinstance(memory_limit, bool) or not isinstance(memory_limit, numbers.Real):
-        raise TypeError(f"memory_limit must be a number of bytes, such as 2**30, but is {memory_limit!r}.")
-    if not 0 < float(memory_limit) < math.inf:
-        raise ValueError(f"memory_limit must be a positive number of bytes, but is {memory_limit!r}.")
-    return int(float(memory_limit))
-
-
-def size_text(size: float) -> str:
-    power = min(max(int(math.log(max(size, 1), 1024)), 0), 4)
-    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
-def require(size: int, memory_limit: int | None, what: str, remedy: str, inputs: int = 0) -> None:
-    """Refuse work that cannot fit. With no limit given, only work far larger than its inputs is refused."""
-    limit = max(_CEILING, 16 * inputs) if memory_limit is None else memory_limit
-    if size > limit:
-        raise ValueError(
-            f"{what} needs about {size_text(size)} ({size:,} bytes) of working memory, but memory_limit "
-            f"allows {size_text(limit)}. {remedy}"
-        )
 
 
 def make_plan(job: Job, measure: Measure, route: str | None = None) -> Plan:
@@ -98,15 +40,16 @@ def make_plan(job: Job, measure: Measure, route: str | None = None) -> Plan:
     budget = (job.memory_limit or DEFAULT_LIMIT) // job.itemsize
     planners = {"tiles": _tiles, "cross": _cross, "kernels": _kernels}
     routes = [route] if route else sorted(_usable(job, measure), key=lambda name: _operations(job, name))
-    plans = []
-    for name in routes:
-        plans.append(planners[name](job, measure, budget))
-        if plans[-1].entries <= budget:
-            return plans[-1]
-    plan = min(plans, key=lambda plan: plan.entries)
+    plan = _first_that_fits([planners[name](job, measure, budget) for name in routes], budget)
     what = f"{measure.name} of {job.layers} layers with {job.samples:,} samples and up to {job.widest:,} features"
     remedy = "Pass a larger memory_limit to jaxsim.pairwise, or use fewer samples, features or layers."
     require(plan.entries * job.itemsize, job.memory_limit, what, remedy, job.entries * job.itemsize)
+    needed = (plan.entries + plan.beyond) * job.itemsize
+    if plan.beyond and job.memory_limit and needed > job.memory_limit:
+        warn(
+            f"The derivative of {what} keeps a few copies of the layers, and may take {size_text(needed)}, "
+            f"which is above memory_limit ({size_text(job.memory_limit)})."
+        )
     return plan
 
 
@@ -143,35 +86,33 @@ def buckets_of(widths: tuple[int, ...], cost_of_column: float, samples: int) -> 
     return tuple(tuple(sorted(bucket)) for bucket in buckets)
 
 
-@dataclass(frozen=True)
-class _Storage:
-    """The buckets of a job, and what it takes to read them."""
+def chunk_width(widths: list[int]) -> int:
+    """The columns that are read at once from layers that are not held."""
+    return 1024 if min(widths) == max(widths) > 4096 else max(widths)
 
-    buckets: tuple[Buckets, ...]
-    shapes: tuple[tuple[int, int], ...]
+
+def _shapes(job: Job, buckets: tuple[Buckets, ...]) -> list[tuple[int, int]]:
     """The layers and the width of each bank."""
-    held: bool
-    block: int
-    entries: int
+    sides = zip(job.widths, buckets, strict=True)
+    return [(len(bucket), max(widths[i] for i in bucket)) for widths, side in sides for bucket in side]
 
 
-def _storage(job: Job, cost_of_column: float, budget: int, hold_up_to: float) -> _Storage:
+def _storage(job: Job, measure: Measure, cost_of_column: float, budget: int, hold_up_to: float) -> Plan:
+    """A plan as far as every route shares it: the buckets, and what it takes to read them."""
     buckets = tuple(buckets_of(widths, cost_of_column, job.samples) for widths in job.widths)
-    shapes = tuple(
-        (len(bucket), max(widths[i] for i in bucket))
-        for widths, side in zip(job.widths, buckets, strict=True)
-        for bucket in side
-    )
+    shapes = _shapes(job, buckets)
     columns = sum(layers * width for layers, width in shapes)
-    stack, small = job.samples * columns, 3 * columns + 4 * job.samples * (job.layers + 1)
+    stack, small = job.samples * columns, 3 * columns + job.samples * (3 * job.layers * measure.unbiased + 4)
+    plan = Plan("", measure, buckets, held=True, rows=job.samples, batch=1, entries=small)
     if job.derivative:
         # Buffers the size of the gradient come first out of the budget, but are no reason to refuse a job.
-        return _Storage(buckets, shapes, True, 0, small + min(6 * stack, 3 * budget // 4))
+        counted = min(_COPIES * stack, budget // 2)
+        return replace(plan, entries=small + counted, beyond=_COPIES * stack - counted)
     if stack <= hold_up_to and 3 * stack <= 0.6 * budget:
-        return _Storage(buckets, shapes, True, 0, small + 3 * stack)
+        return replace(plan, entries=small + 3 * stack)
     block = max(min(_BLOCK * (64 if job.accelerator else 1), budget // (16 * len(shapes))), job.widest)
     passes = sum(min(block, job.samples * width) for _, width in shapes)
-    return _Storage(buckets, shapes, False, block, small + 3 * passes)
+    return replace(plan, held=False, block=block, entries=small + 2 * passes)
 
 
 def _halvings(start: int, least: int) -> list[int]:
@@ -179,20 +120,21 @@ def _halvings(start: int, least: int) -> list[int]:
 
 
 def _first_that_fits(plans: list[Plan], budget: int) -> Plan:
-    return next((plan for plan in plans if plan.entries <= budget), plans[-1])
+    return next((plan for plan in plans if plan.entries <= budget), min(plans, key=lambda plan: plan.entries))
 
 
 def _tiles(job: Job, measure: Measure, budget: int) -> Plan:
-    store = _storage(job, 1.35 * job.samples**2, budget, math.inf if job.accelerator else _SMALL)
-    read = sum(width * (layers if store.held else 1) for layers, width in store.shapes)
+    base = _storage(job, measure, 1.35 * job.samples**2, budget, math.inf if job.accelerator else _SMALL)
+    sides = zip(job.widths, base.buckets, strict=True)
+    banks = [[widths[i] for i in bucket] for widths, side in sides for bucket in side]
+    read = sum(len(bank) * max(bank) if base.held else chunk_width(bank) for bank in banks)
     grid = len(job.widths[0]) * len(job.widths[-1])
 
     def plan(side: int) -> Plan:
-        step = (
-            (3 * job.layers + 2 * len(store.shapes) + grid / 128) * side * side + 4 * side * read + 8 * grid
+        step = (3 * job.layers + 2 * len(banks) + grid / 128) * side * side + 3 * side * read + 8 * grid
+        return replace(
+            base, route="tiles", rows=side, entries=base.entries + int(step) * (1 + job.derivative)
         )
-        entries = store.entries + int(step) * (3 if job.derivative else 1)
-        return Plan("tiles", measure, store.buckets, store.held, side, 1, entries, store.block)
 
     largest = min(job.samples, 4096 if job.accelerator else 1024 if job.derivative else 512)
     return _first_that_fits([plan(side) for side in _halvings(largest, 16)], budget)
@@ -202,47 +144,49 @@ def _cross(job: Job, measure: Measure, budget: int) -> Plan:
     n = job.samples
     narrow = min(max(job.widths[0]), max(job.widths[-1]))
     reused = job.pairs * job.repeats > job.layers or job.accelerator
-    cost = 2 * n * min(narrow, n) * (1 + job.pairs / job.layers)
+    # Padding a layer costs its own product, and its pairs' as long as it stays narrower than the samples.
+    cost = 2 * n * min(narrow, n) * (1 + job.pairs / job.layers * (not job.is_wide(job.widest)))
     plans = []
     for hold_up_to in (math.inf if reused else _SMALL, 0):
-        store = _storage(job, cost, budget, hold_up_to)
-        work = Work(job.pairs * job.repeats, job.layers, n * job.shards, narrow, store.held, job.derivative)
-        plans += _cross_plans(job, measure.tuned(work), store)
+        base = _storage(job, measure, cost, budget, hold_up_to)
+        work = Work(job.pairs * job.repeats, job.layers, n * job.shards, narrow, base.held, job.derivative)
+        plans += _cross_plans(job, replace(base, route="cross", measure=measure.tuned(work)))
     return _first_that_fits(plans, budget)
 
 
-def _cross_plans(job: Job, measure: Measure, store: _Storage) -> list[Plan]:
-    n, back = job.samples, 2 if job.derivative else 1
-    fixed, passing = store.entries, 0
-    for layers, width in store.shapes:
-        rank = n if job.is_wide(width) else width
-        if job.is_wide(width):
-            fixed += 2 * layers * n * n
+def _cross_plans(job: Job, base: Plan) -> list[Plan]:
+    n, measure, back, shapes = job.samples, base.measure, 1 + job.derivative, _shapes(job, base.buckets)
+    fixed, passing = base.entries, 0
+    for layers, width in shapes:
+        rank, wide = n if job.is_wide(width) else width, job.is_wide(width)
+        if wide:
+            fixed += layers * n * n * (1 + (len(shapes) > len(job.widths)))
             passing = max(passing, 4 * n * width)
-        if measure.prepares:
+        if measure.prepares and not (wide and measure.only_grades):
             fixed += layers * rank * rank * back
             passing = max(passing, 16 * rank * rank)
-    side = max(n if job.is_wide(width) else width for _, width in store.shapes)
-    groups = min(len(store.buckets[0]) * len(store.buckets[-1]), job.pairs)
-    alone = sum((n if job.is_wide(width) else width) ** 2 for _, width in store.shapes) * measure.needs_square
+        passing = max(passing, 8 * rank * rank * measure.needs_square)
+    side = max(n if job.is_wide(width) else width for _, width in shapes)
+    groups = min(len(base.buckets[0]) * len(base.buckets[-1]), job.pairs, 2)
+    solver = measure.pair_buffers * (3 if job.accelerator else 1) * side * side + measure.pair_vectors * side
 
     def plan(rows: int, batch: int) -> Plan:
-        pair = (measure.pair_buffers * back + 2 * job.shards) * side * side + 4 * rows * side * back
-        pair += 1500 * side * (measure.pair_buffers > 2)  # the quadrature of "eigh"
-        entries = fixed + max(passing * min(len(store.shapes), 2), batch * pair * min(groups, 3) + 2 * alone)
-        return Plan("cross", measure, store.buckets, store.held, rows, batch, entries, store.block)
+        pairs = batch * (solver * back + 2 * job.shards * side * side)
+        blocks = 3 * rows * side * back * (batch * job.shards if base.held else 1)
+        return replace(base, rows=rows, batch=batch, entries=fixed + max(passing, (pairs + blocks) * groups))
 
-    rows = n if store.held else min(n, max(2048, store.block // side))
+    rows = n if base.held else min(n, max(2048, base.block // side))
     wanted = 2**26 if job.accelerator else 2**20
     batch = max(1, min(-(-job.pairs // job.devices), wanted // max(side * side, side * rows // 4), 256))
     plans = [plan(rows, size) for size in _halvings(batch, 1)]
-    return plans + ([] if store.held else [plan(size, 1) for size in _halvings(rows, 32)])
+    return plans + ([] if base.held else [plan(size, 1) for size in _halvings(rows, 32)])
 
 
 def _kernels(job: Job, measure: Measure, budget: int) -> Plan:
-    kernel, back = job.samples**2 * job.shards, 2 if job.derivative else 1
-    store = _storage(job, 2 * kernel, budget, _SMALL)
-    passing = store.entries + (6 * kernel + 3 * job.samples * job.widest) * back
-    plan = Plan("kernels", measure, store.buckets, store.held, job.samples, 1, 2 * passing, store.block)
-    held = passing * min(len(store.shapes), 2) + (2 * job.layers + 2 * len(job.widths[-1])) * kernel * back
-    return _first_that_fits([replace(plan, kernels_held=True, entries=held), plan], budget)
+    kernel, back = job.samples**2 * job.shards, 1 + job.derivative
+    base = replace(_storage(job, measure, 2 * kernel, budget, _SMALL), route="kernels")
+    passing = base.entries + (10 * kernel + 3 * job.samples * job.widest) * back
+    held = replace(
+        base, kernels_held=True, entries=passing + (2 * job.layers + len(job.widths[-1])) * kernel * back
+    )
+    return _first_that_fits([held, replace(base, entries=passing)], budget)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -31,6 +32,10 @@ class Side:
     def counted(self) -> Counted:
         return self.banks[0].counted
 
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.members))
+
     def ordered(self, per_bank: Sequence[Any]) -> Any:
         """Join arrays with an entry for each of a bank's layers, in the user's order."""
         return in_order(per_bank, [i for bucket in self.members for i in bucket])
@@ -38,9 +43,16 @@ class Side:
     def collect(self, f: Callable[[Bank], Any]) -> Any:
         return self.ordered([f(bank) for bank in self.banks])
 
+    def each(self, f: Callable[..., Any], *per_layer: Array | None) -> Any:
+        """`f(layer, *its entries of per_layer)` for every layer."""
+        found = []
+        for bank, members in zip(self.banks, self.members, strict=True):
+            found.append(bank.each(f, *jax.tree.map(itemgetter(np.asarray(members)), per_layer)))
+        return self.ordered(found)
+
     def norms(self) -> Float[Array, "layers samples"]:
         """The diagonals of the Gram matrices."""
-        return self.collect(lambda bank: bank.each(lambda layer: layer.norms()))
+        return self.each(lambda layer: layer.norms())
 
     def summary(self, trace: Array, square: Array) -> Summary:
         return Summary(

@@ -66,22 +66,13 @@ def _nuclear_norm_jvp(
 ) -> tuple[Array, Array]:
     (c,), (dc,) = primals, tangents
     q = jax.vmap(polar)(c)
-    return _norm_given_polar(c, q, on_cpu), jnp.sum(q * dc, axis=(1, 2))
+    return _inner(c, q), jnp.sum(q * dc, axis=(1, 2))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _norm_given_polar(c: Batch, q: Batch, on_cpu: str) -> Norms:
-    """The value for free from Q, except where that would differ from the undifferentiated value."""
-
-    def from_factor(c: Batch) -> Norms:
-        return jnp.sum(q * c, axis=(1, 2))
-
-    cpu = by_tridiagonal if on_cpu == "eigh" else from_factor
-    return lax.platform_dependent(c, cpu=cpu, default=from_factor)
+@jax.custom_jvp
+def _inner(c: Batch, q: Batch) -> Norms:
+    """The value for free from the polar factor, whose own movement changes nothing."""
+    return jnp.sum(q * c, axis=(1, 2))
 
 
-@_norm_given_polar.defjvp
-def _norm_given_polar_jvp(
-    on_cpu: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return _norm_given_polar(*primals, on_cpu), jnp.sum(primals[1] * tangents[0], axis=(1, 2))
+_inner.defjvps(lambda dc, _, c, q: jnp.sum(q * dc, axis=(1, 2)), None)

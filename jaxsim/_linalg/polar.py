@@ -43,7 +43,7 @@ def polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
     Such a product holds singular values far below eps·‖C‖ to full relative accuracy, and each weighs as
     much in the factor as the largest. An SVD loses them; the iteration does not.
     """
-    return newton_schulz(c, 1e-13 if c.dtype == jnp.float32 else 1e-20)
+    return newton_schulz(c, 1e-11 if c.dtype == jnp.float32 else 1e-20)
 
 
 def polar_tangent(c: Float[Array, "i j"], dc: Float[Array, "i j"]) -> Float[Array, "i j"]:

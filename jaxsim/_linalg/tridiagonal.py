@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsim._linalg.basics import divide, eps, gram, root
+from jaxsim._linalg.basics import divide, eps, gram, matmul, root, sum_squares
 
 
 def _traces_of_roots(
@@ -34,19 +34,29 @@ def _traces_of_roots(
     return (logs * weights).sum(2).sum(0) / np.pi, jnp.where(negative, weights, 0).sum((0, 2))
 
 
+def _square(c: Float[Array, "i j"]) -> Float[Array, "r r"]:
+    """CCᵀ or CᵀC, whichever side has the lower rank, with rows made as independent as is cheap."""
+    if c.shape[0] != c.shape[1]:
+        return gram(_deflated(c if c.shape[0] < c.shape[1] else c.T))
+    rows, columns = (jnp.log(jnp.sum(c * c, axis) + eps(c) ** 2).sum() for axis in (1, 0))
+    return gram(_deflated(lax.cond(rows <= columns, lambda: c, lambda: c.T)))
+
+
+def _deflated(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
+    """Reflect the first column, which would otherwise dominate every row, into the first row."""
+    first = c[:, :1]
+    v = first.at[0].add(jnp.copysign(root(sum_squares(first)), first[0, 0]))
+    return c - v * matmul(v.T * divide(2, sum_squares(v)), c)
+
+
 def tridiagonal_norm(c: Float[Array, "pairs i j"]) -> tuple[Float[Array, " pairs"], Float[Array, " pairs"]]:
     """‖C‖* for products of graded factors, and an estimate of its error.
 
-    Squaring disturbs an eigenvalue by eps times the squared norm of its row. That is harmless unless the rows
-    are nearly dependent, so C is squared on its side of lower rank. What error remains shows as negative
-    eigenvalues, or as a change in the result when the diagonal is moved by that much.
+    Squaring disturbs an eigenvalue by eps times the squared norm of its row, which is harmless unless the
+    rows are nearly dependent. The damage shows as negative eigenvalues, or as a change in the result when
+    the diagonal is moved by that much.
     """
-    if c.shape[1] == c.shape[2]:
-        rows, columns = (jnp.log(jnp.sum(c * c, axis) + eps(c) ** 2).sum(-1) for axis in (2, 1))
-        c = jnp.where((rows <= columns)[:, None, None], c, c.mT)
-    elif c.shape[1] > c.shape[2]:
-        c = c.mT
-    square = gram(c)
+    square = lax.map(_square, c)
     norms = jnp.diagonal(square, axis1=1, axis2=2).T
     trace = norms.sum(0)
     _, diagonal, off, _ = lax.linalg.tridiagonal(square, lower=True)

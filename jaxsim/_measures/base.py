@@ -73,7 +73,8 @@ class Measure:
     only_grades: ClassVar[bool] = False
     """Whether `prepare` has nothing to do for a factor that is graded already."""
     pair_buffers: ClassVar[int] = 2
-    """The memory of `compare`, in cross-covariances."""
+    pair_vectors: ClassVar[int] = 0
+    """The memory of `compare`: so many cross-covariances, and so many of their rows."""
 
     def tuned(self, work: Work) -> "Measure":
         return self

@@ -32,7 +32,8 @@ class NBS(Measure):
 
     name = "nbs"
     only_grades = True
-    pair_buffers = 10
+    pair_buffers = 5
+    pair_vectors = 1000  # the quadrature of "eigh"
 
     def __post_init__(self) -> None:
         if self.method not in get_args(Method):

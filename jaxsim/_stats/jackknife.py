@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsim._devices import Devices
+from jaxsim._engine.job import Task
 from jaxsim._engine.residual import unit_layers
-from jaxsim._engine.run import Task, pair_sums
+from jaxsim._engine.run import pair_sums
 from jaxsim._engine.sharding import unsharded
 from jaxsim._inputs.rows import Inputs, Rows
 from jaxsim._linalg.basics import divide, gram, matmul, root

@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine.plan import DEFAULT_LIMIT
-from jaxsim._engine.run import Comparison, Task, as_matrix, sizes_of
+from jaxsim._engine.comparison import Comparison
+from jaxsim._engine.job import Task, as_matrix, sizes_of
+from jaxsim._engine.limits import DEFAULT_LIMIT
 from jaxsim._engine.sharding import unsharded
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.layers import warn

@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Counted, moments
+from jaxsim._engine.job import Task, all_pairs, as_matrix, sizes_of
 from jaxsim._engine.layer import Blocks
-from jaxsim._engine.run import Task, all_pairs, as_matrix, pair_sums, sizes_of
+from jaxsim._engine.run import pair_sums
 from jaxsim._engine.sharding import local_rows, on_devices
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, fold, matmul

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import pad_to
 from jaxsim._engine.cross import over_pairs
+from jaxsim._engine.job import all_pairs, as_matrix
 from jaxsim._engine.plan import buckets_of
-from jaxsim._engine.run import all_pairs, as_matrix
 from jaxsim._engine.sharding import unsharded
 from jaxsim._engine.side import by_buckets
 from jaxsim._linalg.axes import psd_factor

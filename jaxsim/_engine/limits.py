@@ -1,0 +1,33 @@
+"""The memory limit, and the refusal of work that cannot fit."""
+
+import math
+import numbers
+from typing import Any
+
+DEFAULT_LIMIT = 2**30
+_CEILING = 8 * 2**30
+
+
+def check_limit(memory_limit: Any) -> int | None:
+    if memory_limit is None:
+        return None
+    if isinstance(memory_limit, bool) or not isinstance(memory_limit, numbers.Real):
+        raise TypeError(f"memory_limit must be a number of bytes, such as 2**30, but is {memory_limit!r}.")
+    if not 0 < float(memory_limit) < math.inf:
+        raise ValueError(f"memory_limit must be a positive number of bytes, but is {memory_limit!r}.")
+    return int(float(memory_limit))
+
+
+def size_text(size: float) -> str:
+    power = min(max(int(math.log(max(size, 1), 1024)), 0), 4)
+    return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def require(size: int, memory_limit: int | None, what: str, remedy: str, inputs: int = 0) -> None:
+    """Refuse work that cannot fit. With no limit given, only work far larger than its inputs is refused."""
+    limit = max(_CEILING, 16 * inputs) if memory_limit is None else memory_limit
+    if size > limit:
+        raise ValueError(
+            f"{what} needs about {size_text(size)} ({size:,} bytes) of working memory, but memory_limit "
+            f"allows {size_text(limit)}. {remedy}"
+        )
