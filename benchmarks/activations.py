@@ -21,3 +21,30 @@ def synthetic(samples, widths, seed=0):
             x[::128, :3] += np.float32([3000, 800, 60])[:width]
         layers.append(x)
     return layers
+
+
+def hidden_states(model, sequences=40, length=128):
+    """A pretrained model's hidden states as (tokens x features), on the English of Python's own manual."""
+    from pydoc_data.topics import topics
+
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    words = " ".join(topics.values()).split()
+    texts = [" ".join(words[i * 2 * length : (i + 1) * 2 * length]) for i in range(sequences)]
+    tokens = AutoTokenizer.from_pretrained(model)(
+        texts, truncation=True, max_length=length, return_tensors="pt"
+    )
+    with torch.no_grad():
+        states = AutoModel.from_pretrained(model).eval()(**tokens, output_hidden_states=True).hidden_states
+    return [x.flatten(0, 1).numpy() for x in states]
+
+
+if __name__ == "__main__":
+    import argparse
+
+    parser = argparse.ArgumentParser(description="Save a language model's hidden states for the benchmark.")
+    parser.add_argument("model", help="such as openai-community/gpt2")
+    parser.add_argument("file", help="a .npz file to write")
+    arguments = parser.parse_args()
+    np.savez(arguments.file, **{f"h{i}": x for i, x in enumerate(hidden_states(arguments.model))})

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from data import close, normal, relative, rotation
 
 import jaxsim
+from benchmarks import reference
 from benchmarks.activations import synthetic
 from jaxsim._linalg import axes, nuclear
 

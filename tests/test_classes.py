@@ -1,10 +1,10 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from data import close, normal, related
 
 import jaxsim
+from benchmarks import reference
 
 LABELS = np.arange(60) ** 2 % 7
 Z = normal(60, 6) + normal(7, 6, seed=1)[LABELS] + 1

@@ -4,10 +4,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import reference
 from data import close, normal, related
 
 import jaxsim
+from benchmarks import reference
 from jaxsim._cli.main import main
 
 X, Y, Z = related(40, (30, 30, 5))

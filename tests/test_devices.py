@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from data import close, normal, related, relative
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxsim
+from benchmarks import reference
 from jaxsim import objectives, streaming
 
 A = related(256, (6, 10, 10, 10, 10))
@@ -80,7 +80,7 @@ def test_the_other_functions_accept_sharded_arrays():
     close(jaxsim.align(x, y), np.asarray(jaxsim.align(*A[:2])), 1e-4)
     close(jaxsim.label_entropy(x, labels), reference.label_entropies(A[0], labels, 16).mean())
     close(jaxsim.stats.influence(x, y)[0], reference.cka(*A[:2]) - reference.cka(A[0][1:], A[1][1:]))
-    close(jaxsim.pool(x, mask=MASK)[70:], np.where(MASK[:, None], A[0], np.nan)[70:])
+    close(jaxsim.pool(x, mask=MASK), np.where(MASK[:, None], A[0], np.nan))
 
 
 @each_mesh

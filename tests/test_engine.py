@@ -2,10 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from data import MEASURES, close, normal, related
 
 import jaxsim
+from benchmarks import reference
+from jaxsim import objectives
 from jaxsim._engine.job import Job, Task
 from jaxsim._engine.plan import make_plan
 from jaxsim._engine.run import scores
@@ -103,7 +104,7 @@ def test_the_program_does_not_grow_with_the_pairs(name):
         lowered = jax.jit(lambda a: jaxsim.pairwise(a, measure=name)).lower(shapes(128, widths))
         return lowered.as_text().count("dot_general")
 
-    assert products(range(16, 416, 8)) <= 4 * products([200] * 3)
+    assert products(range(16, 416, 8)) <= 2 * products([16, 100, 200, 408])
 
 
 def test_a_repeated_call_does_not_compile(caplog):
@@ -153,10 +154,17 @@ def test_the_backward_pass_stays_under_the_limit(name, n, d, layers, mebibytes):
         return jaxsim.pairwise(a, b, **options).values.sum()
 
     def loss(a, b):
-        return jaxsim.objectives.alignment_loss(a, b, pairs=pairs, **options)
+        return objectives.alignment_loss(a, b, pairs=pairs, **options)
 
     for f in (total, loss):
         assert working_memory(jax.grad(f, (0, 1)), *[shapes(n, [d] * layers)] * 2) <= mebibytes << 20
+
+
+def test_a_gradient_larger_than_the_limit_is_reported():
+    with pytest.warns(UserWarning, match="keeps a few copies of the layers"):
+        jax.eval_shape(
+            jax.grad(lambda a: objectives.redundancy_loss(a, memory_limit=2**24)), shapes(4096, [256] * 8)
+        )
 
 
 def test_a_job_that_cannot_fit_is_refused_while_tracing():

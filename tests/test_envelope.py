@@ -1,13 +1,13 @@
 """The identities and bounds of Harvey, Larsen and Williams 2023, by their equation numbers."""
 
 import numpy as np
-import reference
 from data import close, normal, related, rotation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import kendalltau
 
 import jaxsim
+from benchmarks import reference
 from benchmarks.activations import synthetic
 from jaxsim import gram
 
@@ -16,8 +16,8 @@ SLACK = 1e-5
 
 
 @st.composite
-def layers(draw, ranks=st.integers(1, 8)):
-    rng, rank = np.random.default_rng(draw(st.integers(0, 2**30))), draw(ranks)
+def layers(draw, most=8):
+    rng, rank = np.random.default_rng(draw(st.integers(0, 2**30))), draw(st.integers(1, most))
     spectrum = np.arange(1.0, rank + 1) ** -draw(st.floats(0, 2))
     x = (rng.normal(size=(12, rank)) * spectrum) @ rotation(8, rng.integers(99))[:rank]
     return (x * draw(st.floats(0.1, 10))).astype(np.float32)
@@ -48,7 +48,7 @@ def test_equations_24_27_and_28(x, y):
 
 
 @quick
-@given(layers(st.just(1)), layers(st.just(1)), layers())
+@given(layers(1), layers(1), layers())
 def test_equality_at_rank_one(x, y, z):
     both, one = jaxsim.envelope(x, y), jaxsim.envelope(x, z)
     close(np.square([both.lower, both.upper]), both.nbs**2, SLACK)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-import reference
 from data import close, normal, related
 
+from benchmarks import reference
 from jaxsim import gram
 
 X, Y = related(24, (6, 40))

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-import reference
 from data import close, normal, related
 
 import jaxsim
+from benchmarks import reference
 
 X, Y = related(12, (5, 4))
 TOKENS = normal(12, 6, 5), normal(12, 6, 4, seed=1)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from data import MEASURES, SIMILARITIES, close, normal, related, rotation
 
 import jaxsim
+from benchmarks import reference
 
 X = normal(64, 32)
 Y = X + normal(64, 32, seed=1)
@@ -174,7 +174,7 @@ LOWERED = {name: getattr(jaxsim, name) for name in [*MEASURES, "align"]} | {
     "pairwise": lambda x, y: jaxsim.pairwise([x, y], measure="debiased_cka").values.sum(),
     "gram": lambda x, y: sum(jaxsim.gram.envelope(jaxsim.gram.linear(x), jaxsim.gram.rbf(y))[:3]),
     "envelope": lambda x, y: jaxsim.envelope(x, y).tight_upper,
-    "profile": lambda x, y: jaxsim.profile([x, y], LABELS).fisher_ratio.sum(),
+    "profile": lambda x, y: sum(map(jnp.sum, jax.tree.leaves(jaxsim.profile([x, y], LABELS)))),
 }
 
 

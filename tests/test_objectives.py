@@ -1,9 +1,9 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from data import close, related
 
+from benchmarks import reference
 from jaxsim import objectives
 
 LAYERS = related(20, [5] * 18)

@@ -1,10 +1,9 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from data import MEASURES, close, normal, related
 
-from benchmarks import calibration
+from benchmarks import calibration, reference
 from benchmarks.activations import synthetic
 from jaxsim import stats
 from jaxsim._stats.permutation import shuffled

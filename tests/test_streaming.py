@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import reference
 from data import close, normal, related
 
 import jaxsim
+from benchmarks import reference
 from benchmarks.activations import synthetic
 from jaxsim import streaming
 

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+PRECISION = lax.Precision.HIGHEST
+
 
 def matmul(x: Float[Array, "... i j"], y: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
     """The library's only matrix product. The default precision is TF32 on GPUs and bfloat16 on TPUs."""
-    return jnp.matmul(x, y, precision=lax.Precision.HIGHEST)
+    return jnp.matmul(x, y, precision=PRECISION)
 
 
 @jax.custom_jvp

@@ -75,12 +75,10 @@ def method_on_accelerator(size: int) -> str:
 
 def _method_on_cpu(work: Work) -> str:
     """Choose "eigh" where the time it saves on the pairs pays for grading. Wide layers come graded."""
-    if min(work.samples, work.width) < 64:
-        return "svd"
     if work.width >= work.samples:
-        return "eigh"
+        return "eigh" if work.samples >= 192 else "svd"
     grading = work.layers * (1 + 0.4 * work.samples / work.width)
-    return "eigh" if work.cached and work.pairs > grading else "svd"
+    return "eigh" if work.width >= 384 and work.cached and work.pairs > grading else "svd"
 
 
 @dataclass(frozen=True)

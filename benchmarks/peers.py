@@ -1,0 +1,112 @@
+"""The same work in other libraries and by hand. PyTorch runs on the GPU where JAX does."""
+
+import jax
+import numpy as np
+
+from benchmarks import reference
+
+
+def tensors(*sets):
+    import torch
+
+    device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+    print(
+        "    PyTorch has no GPU here, and runs on the CPU\n" * (device == "cpu" != jax.default_backend()),
+        end="",
+    )
+    return [[torch.tensor(x, device=device) for x in layers] for layers in sets]
+
+
+def pytorch_cka(a, b):
+    import torch
+    from cka import cka_from_features
+
+    a, b = (torch.stack(s) if len({x.shape for x in s}) == 1 else s for s in tensors(a, b))
+    return lambda: cka_from_features(a, b).cpu()
+
+
+def ckatorch_pairs(a, b):
+    from ckatorch.core import cka_base
+
+    a, b = tensors(a, b)
+    return lambda: [float(cka_base(x, y, unbiased=True)) for x, y in zip(a, b, strict=True)]
+
+
+def torch_gram_cka(a, b):
+    import torch
+
+    def kernels(layers):
+        centred = (x - x.mean(0) for x in layers)
+        return torch.nn.functional.normalize(torch.stack([(x @ x.T).ravel() for x in centred]))
+
+    a, b = tensors(a, b)
+    return lambda: (kernels(a) @ kernels(b).T).cpu()
+
+
+def numpy_cka(a, b):
+    """Each layer is centred once, and its norm is cached."""
+
+    def run():
+        x, y = ([z - z.mean(axis=0) for z in layers] for layers in (a, b))
+        p, q = ([np.linalg.norm(z.T @ z) for z in layers] for layers in (x, y))
+        return np.array([[np.sum((u.T @ v) ** 2) for v in y] for u in x]) / np.outer(p, q)
+
+    return run
+
+
+def torch_nbs(a, b):
+    import torch
+
+    def run():
+        x, y = ([(c := z - z.mean(0)) / c.norm() for z in layers] for layers in (a, b))
+        return torch.stack([torch.linalg.svdvals(u.T @ v).sum() for u in x for v in y]).cpu()
+
+    a, b = tensors(a, b)
+    return run
+
+
+def rsatoolbox_nbs(a, b):
+    """From distance matrices that are ready, which leaves their cost out."""
+    from rsatoolbox.rdm import RDMs, compare
+
+    def distances(layers):
+        kernels = map(reference.gram, layers)
+        return RDMs(np.stack([np.diag(k)[:, None] + np.diag(k)[None] - 2 * k for k in kernels]))
+
+    a, b = distances(a), distances(b)
+    return lambda: compare(a, b, method="bures")
+
+
+def torch_loss(name, student, teacher):
+    import torch
+
+    ((student, teacher),) = tensors([student, teacher])
+
+    def run():
+        x, y = student - student.mean(0), teacher - teacher.mean(0)
+        if name == "cka":
+            k, l = x @ x.T, y @ y.T
+            score = (k * l).sum() / (k.norm() * l.norm())
+        else:
+            score = torch.linalg.svdvals(x.T @ y).sum() / (x.norm() * y.norm())
+        return float(torch.autograd.grad(1 - score, student)[0][0, 0])
+
+    student.requires_grad_()
+    return run
+
+
+def sklearn_neighbours(z, k):
+    from sklearn.neighbors import NearestNeighbors
+
+    return lambda: NearestNeighbors(n_neighbors=k, metric="cosine", algorithm="brute").fit(z).kneighbors()
+
+
+def numpy_permutation(a, b):
+    """One permutation, with each pair recomputed from its features through the smaller Gram matrices."""
+
+    def cka(x, y):
+        x, y = x - x.mean(axis=0), y - y.mean(axis=0)
+        return reference.cosine(x @ x.T, y @ y.T)
+
+    order = np.random.default_rng(0).permutation(len(a[0]))
+    return lambda: [cka(x, y[order]) for x in a for y in b]

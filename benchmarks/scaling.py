@@ -1,0 +1,129 @@
+"""How time and memory grow, and whether "auto" picks well."""
+
+import time
+from functools import partial
+from unittest import mock
+
+import jax
+import numpy as np
+from jax import lax
+
+import jaxsim
+from benchmarks import reference
+from benchmarks.activations import synthetic
+from benchmarks.harness import against, all_pairs, seconds
+from jaxsim._engine.job import Task
+from jaxsim._engine.run import scores
+from jaxsim._inputs.checks import gather_inputs
+from jaxsim._inputs.layers import layer_sets
+from jaxsim._linalg import basics
+from jaxsim._measures.cka import CKA
+
+
+def sets(n, d, layers):
+    return [synthetic(n, [d] * layers, seed) for seed in (0, 1)]
+
+
+def growth(bench):
+    base = (bench.size(1024), bench.size(128), 3)
+    for measure in ("cka", "nbs"):
+        for factors in ((1, 1, 1), (10, 1, 1), (1, 10, 1), (1, 1, 10)):
+            n, d, layers = map(int, np.multiply(base, factors))
+            bench.run(
+                f"{measure}, {layers} x {layers}, n = {n:,}, d = {d:,}",
+                all_pairs(measure),
+                *sets(n, d, layers),
+            )
+
+
+def streaming(bench):
+    a, b = jax.device_put(sets(bench.size(1024), bench.size(256), 4))
+    state = jaxsim.streaming.accumulate([dict(a=a, b=b)], progress=False)
+    memory = jax.jit(jaxsim.streaming.update).lower(state, a, b).compile().memory_analysis()
+    for batches in (bench.size(50), 10 * bench.size(50)):
+        start = time.perf_counter()
+        state = jaxsim.streaming.accumulate([dict(a=a, b=b)] * batches, progress=False)
+        size = sum(x.nbytes for x in jax.tree.leaves(state)) + memory.temp_size_in_bytes
+        work = f"exact stream, 4 x 4, d = {a[0].shape[1]}, n = {state.count:,}"
+        bench.add(work=work, seconds=time.perf_counter() - start, memory_bytes=size)
+
+
+def by_route(route, a, b):
+    return scores(gather_inputs(layer_sets(None, a=a, b=b), None, "flatten", -1), CKA(), Task(route=route))
+
+
+def sweep(bench):
+    """The time of "auto" over that of the best fixed choice. On a CPU "polar" is never the best."""
+    routes = {route: partial(by_route, route) for route in (None, "tiles", "cross")}
+    methods = {method: all_pairs("nbs", method=method) for method in ("auto", "eigh", "svd")}
+    shapes = {
+        "cka": [
+            (256, 32, 4),
+            (512, 128, 1),
+            (1024, 128, 4),
+            (1024, 512, 1),
+            (2048, 512, 1),
+            (2048, 128, 12),
+            (4096, 256, 6),
+            (4096, 64, 12),
+        ],
+        "nbs": [
+            (48, 256, 8),
+            (96, 256, 8),
+            (256, 768, 1),
+            (512, 48, 8),
+            (512, 96, 8),
+            (1024, 384, 1),
+            (1024, 256, 4),
+            (4096, 256, 8),
+            (192, 256, 6),
+            (1024, 512, 5),
+        ],
+    }
+    for measure, choices in (("cka", routes), ("nbs", methods)):
+        for n, d, layers in shapes[measure][: 1 if bench.quick else None]:
+            a, b = jax.device_put(sets(n, d, layers))
+            calls = [partial(jax.jit(f).lower(a, b).compile(), a, b) for f in choices.values()]
+            times = dict(
+                zip(["auto", *list(choices)[1:]], seconds(calls, 1 if bench.quick else 3), strict=True)
+            )
+            best = min(list(times)[1:], key=times.get)
+            work = f"{measure}, {layers} x {layers}, n = {n}, d = {d}: {times['auto'] / times[best]:.2f} of {best}"
+            bench.add(work=work, seconds=times["auto"], choices=times)
+
+
+def methods(bench):
+    for d, layers in [(32, 13), (128, 13), (512, 6), (1024, 3), (4096, 1)][: 1 if bench.quick else None]:
+        a, b = sets(2 * d, d, layers)
+        expected = reference.nbs(a[0], b[0])
+        for method in ("eigh", "svd", "polar"):
+            work = f"NBS by {method}, {layers} x {layers}, n = {2 * d:,}, d = {d:,}"
+            bench.run(
+                work,
+                all_pairs("nbs", method=method),
+                a,
+                b,
+                error=lambda v, e=expected: abs(float(v[0, 0]) - e),
+            )
+
+
+def presets(bench):
+    """What the three-pass products would gain and cost. The library itself always uses full float32."""
+    a, b = sets(bench.size(2048), bench.size(768), 7)
+    choices = lax.DotAlgorithmPreset
+    for precision in (basics.PRECISION, choices.TF32_TF32_F32_X3, choices.BF16_BF16_F32_X3):
+        for measure, options in (("cka", {}), ("nbs", {"method": "polar"})):
+            jax.clear_caches()
+            work = f"{measure}, 7 x 7, n = {len(a[0]):,}, {precision.name}"
+            with mock.patch.object(basics, "PRECISION", precision):
+                try:
+                    bench.run(
+                        work,
+                        all_pairs(measure, **options),
+                        a,
+                        b,
+                        error=against(getattr(reference, measure), a, b),
+                    )
+                except (ValueError, jax.errors.JaxRuntimeError) as error:
+                    bench.add(work=f"{work}: not on this device", reason=str(error))
+    jax.clear_caches()

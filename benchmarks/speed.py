@@ -1,0 +1,139 @@
+"""The speed targets, each beside its peers. `operations` counts the products that the result needs."""
+
+import time
+from functools import partial
+
+import jax
+import numpy as np
+
+import jaxsim
+from benchmarks import peers, reference
+from benchmarks.activations import synthetic
+from benchmarks.harness import Peer, against, all_pairs, seconds
+
+
+def two_sets(bench, counts, samples):
+    (a, source), (b, other) = (bench.layers(i, count, bench.size(samples)) for i, count in enumerate(counts))
+    return a, b, {"data": source if source == other else "mixed"}
+
+
+def gram_operations(a, b):
+    n = len(a[0])
+    return n * n * (sum(x.shape[1] for x in a + b) + len(a) * len(b))
+
+
+def cka(bench):
+    for samples, target in ((512, 1.2), (2048, 2)):
+        a, b, notes = two_sets(bench, (13, 13), samples)
+        others = [
+            Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), target),
+            Peer(
+                "ckatorch loop (2 pairs, scaled)",
+                partial(peers.ckatorch_pairs, a[:2], b[:2]),
+                50 if target == 2 else None,
+                169 / 2,
+            ),
+            Peer("PyTorch Gram matrices, plain CKA", partial(peers.torch_gram_cka, a, b)),
+        ]
+        notes |= dict(
+            error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), peers=others
+        )
+        bench.run(f"debiased CKA, 13 x 13, n = {len(a[0]):,}", all_pairs("debiased_cka"), a, b, **notes)
+
+
+def wide(bench):
+    widths = [bench.size(d) for d in (200_000, 100_352, 50_176, 25_088, 2048, 512)]
+    a, b = (synthetic(bench.size(256), widths, seed) for seed in (0, 1))
+    notes = dict(
+        error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), data="synthetic"
+    )
+    notes["peers"] = [Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), 1.2)]
+    bench.run(
+        f"debiased CKA, 6 x 6, n = {len(a[0])}, widths to {widths[0]:,}",
+        all_pairs("debiased_cka"),
+        a,
+        b,
+        **notes,
+    )
+
+
+def tall(bench):
+    a, b, notes = two_sets(bench, (13, 13), 32_768)
+    notes |= dict(error=against(reference.cka, a, b), operations=(2 * 169 + 26) * a[0].size * a[0].shape[1])
+    notes["peers"] = [Peer("NumPy loop", partial(peers.numpy_cka, a, b), 1)] * (
+        jax.default_backend() == "cpu"
+    )
+    bench.run(f"CKA, 13 x 13, n = {len(a[0]):,}", all_pairs("cka"), a, b, rounds=1, **notes)
+
+
+def nbs(bench):
+    for samples, target in ((512, 4), (2048, 1.5)):
+        a, b, notes = two_sets(bench, (13, 7), samples)
+        on_cpu = jax.default_backend() == "cpu"
+        others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b), target if on_cpu else 10)]
+        others += [Peer("rsatoolbox", partial(peers.rsatoolbox_nbs, a, b), 4)] * (samples == 512 and on_cpu)
+        notes |= dict(
+            error=against(reference.nbs, a, b), operations=2 * 91 * len(a[0]) * min(a[0].shape) ** 2
+        )
+        bench.run(f"NBS, 13 x 7, n = {len(a[0]):,}", all_pairs("nbs"), a, b, peers=others, rounds=2, **notes)
+
+
+def losses(bench):
+    (x,), (y,), notes = two_sets(bench, (1, 1), 256)
+    for name, target in (("cka", 1.3), ("nbs", 3)):
+        bench.run(
+            f"{name.upper()} loss and gradient, {x.shape[0]} x {x.shape[1]}",
+            jax.value_and_grad(getattr(jaxsim.objectives, f"{name}_loss")),
+            x,
+            y,
+            error=lambda result, name=name: abs(1 - float(result[0]) - getattr(reference, name)(x, y)),
+            operations=4 * len(x) * x.size,
+            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), target)],
+            rounds=8,
+            **notes,
+        )
+
+
+def neighbours(bench):
+    (z,), source = bench.layers(0, 1, bench.size(10_000))
+    labels = np.arange(len(z)) % 10
+    others = [Peer("scikit-learn, search only", partial(peers.sklearn_neighbours, z, 64), 1)]
+    order = partial(jaxsim.label_order, labels=labels, k=(4, 8, 16, 32, 64))
+    bench.run(
+        f"Order for five k, n = {len(z):,}",
+        order,
+        z,
+        operations=2 * len(z) * z.size,
+        peers=others,
+        data=source,
+    )
+
+
+def permutations(bench):
+    a, b, notes = two_sets(bench, (7, 7), 256)
+
+    def test(a, b, key):
+        return jaxsim.stats.pairwise_permutation_test(a, b, key=key)
+
+    error = against(reference.cka, a, b)
+    notes |= dict(
+        error=lambda test: error(test.value), operations=gram_operations(a, b) + 400 * 49 * len(a[0]) ** 2
+    )
+    notes["peers"] = [
+        Peer("NumPy loop (1 permutation, scaled)", partial(peers.numpy_permutation, a, b), 20, 200)
+    ]
+    bench.run(f"200 permutations of CKA, 7 x 7, n = {len(a[0])}", test, a, b, jax.random.key(0), **notes)
+
+
+def latency(bench):
+    layers = synthetic(128, [32 + 40 * i for i in range(bench.size(50))])
+    for measure in ("cka", "nbs"):
+        start = time.perf_counter()
+        jax.block_until_ready(jaxsim.pairwise(layers, measure=measure))
+        work = f"first call, {measure}, {len(layers)} widths to {layers[-1].shape[1]:,}, n = 128"
+        bench.add(work=work, seconds=time.perf_counter() - start)
+    small = jax.device_put(synthetic(32, [8] * 13))
+    calls = {"cka": lambda: jaxsim.cka(*small[:2]), "pairwise of 13": lambda: jaxsim.pairwise(small)}
+    for name, call in calls.items():
+        call()
+        bench.add(work=f"repeated {name} outside jit, 32 x 8", seconds=seconds([call], 1)[0])

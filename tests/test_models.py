@@ -1,0 +1,81 @@
+"""Real activations, and PyTorch as a source of arrays."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from data import close, relative
+
+import jaxsim
+from benchmarks import reference
+from benchmarks.activations import hidden_states
+
+pytestmark = pytest.mark.models
+GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+states = functools.cache(hidden_states)
+
+
+def sets(model, n):
+    layers = [x[:n] for x in states(model)]
+    return layers[0:13:4], layers[3:13:6]
+
+
+@pytest.mark.parametrize("n", [300, 1024, 5000])
+def test_values(n):
+    for a, b in (sets(GPT2, n), sets(BERT, n)):
+        for name in ("cka", "debiased_cka"):
+            close(
+                jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), 1e-5, 0
+            )
+        expected = reference.matrix(reference.nbs, a, b)
+        for method in ("auto", "eigh", "svd", "polar"):
+            close(jaxsim.pairwise(a, b, measure="nbs", method=method), expected, 3e-5, 0)
+
+
+@pytest.mark.parametrize("n", [256, 1024])
+@pytest.mark.parametrize("model, bound", [(GPT2, 5e-3), (BERT, 2e-3)])
+def test_nbs_gradient(model, bound, n):
+    for i, j in ((3, 9), (6, 12), (1, 2)):
+        x, y = states(model)[i][:n], states(model)[j][:n]
+        assert relative(jax.grad(jaxsim.nbs)(x, y), reference.nbs_gradient(x, y)) < bound
+
+
+def test_bounds_and_streaming():
+    a, b = sets(GPT2, 2048)
+    e = jaxsim.discrepancy(a, b).envelope
+    assert np.diff([e.lower, e.tight_lower, e.nbs, e.tight_upper, e.upper], axis=0).min() > -1e-4
+    assert np.all(e.sqrt_cka <= e.nbs + 1e-4) and e.rank_y.min() == 768
+    batches = (
+        dict(a=[x[i : i + 100] for x in a], b=[y[i : i + 100] for y in b]) for i in range(0, 2048, 100)
+    )
+    state = jaxsim.streaming.accumulate(batches)
+    for name in ("cka", "nbs"):
+        close(
+            jaxsim.streaming.compute(state, measure=name),
+            reference.matrix(getattr(reference, name), a, b),
+            5e-5,
+            0,
+        )
+
+
+def test_influence_points_at_the_first_tokens():
+    x, y = states(GPT2)[3][:512], states(GPT2)[9][:512]
+    influence = np.asarray(jaxsim.stats.influence(x, y))
+    assert sorted(influence.argsort()[-4:]) == [0, 128, 256, 384]
+    close(influence[0], reference.cka(x, y) - reference.cka(x[1:], y[1:]), 2e-6)
+
+
+def test_tensors_and_capture():
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.ReLU(inplace=True), torch.nn.LSTM(6, 3))
+    x = torch.randn(20, 4, requires_grad=True)
+    layers = jaxsim.capture.torch(model, x)
+    assert list(layers) == ["0", "1", "2"] and layers["0"].min() < 0 and layers["2"].shape == (20, 3)
+    assert not model[0]._forward_hooks
+    half = x.bfloat16()
+    close(jaxsim.cka(half, layers["1"]), reference.cka(half.detach().float().numpy(), layers["1"].numpy()))
+    with pytest.raises(ValueError, match="nearest names are: '1'"):
+        jaxsim.capture.torch(model, x, layers="11")
