@@ -35,12 +35,8 @@ def main():
     on_cpu = jax.default_backend() == "cpu"
     usual = [name for name in SECTIONS if name not in (("methods", "presets") if on_cpu else ("sweep",))][:-1]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: {', '.join(usual)})"
-    )
-    parser.add_argument(
-        "--activations", nargs="+", default=[], metavar="FILE", help="one or two sets of layers"
-    )
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: {', '.join(usual)})")
+    parser.add_argument("--activations", nargs="+", default=[], metavar="FILE", help="one or two sets of layers")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"), help="(default: benchmark.json)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that everything runs")
     parser.add_argument(
@@ -53,19 +49,10 @@ def main():
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(unknown)}")
 
-    start, bench = (
-        time.monotonic(),
-        Bench([jaxsim.io.load(path) for path in arguments.activations], arguments.quick),
-    )
+    start, bench = (time.monotonic(), Bench([jaxsim.io.load(path) for path in arguments.activations], arguments.quick))
     bench.rate = product_rate(bench.size(2048 if on_cpu else 8192))
     device = f"{os.cpu_count()} CPU cores, {platform.machine()}" if on_cpu else jax.devices()[0].device_kind
-    record = {
-        "device": device,
-        "jax": jax.__version__,
-        "product_rate": bench.rate,
-        "rows": bench.rows,
-        "not_run": [],
-    }
+    record = {"device": device, "jax": jax.__version__, "product_rate": bench.rate, "rows": bench.rows, "not_run": []}
     print(f"{device}, JAX {jax.__version__}, float32 products at {bench.rate / 1e9:.0f} GFLOP/s\n")
     print(line("", "time", "compile", "memory", "error", "of rate"))
     for bench.section in arguments.sections or usual:

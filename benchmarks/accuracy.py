@@ -9,9 +9,7 @@ from benchmarks import reference
 
 def accuracy(bench):
     for samples in (300, 1024, 5000):
-        (a, source), (b, _) = (
-            bench.layers(side, count, bench.size(samples)) for side, count in ((0, 5), (1, 3))
-        )
+        (a, source), (b, _) = (bench.layers(side, count, bench.size(samples)) for side, count in ((0, 5), (1, 3)))
         n = len(a[0])
         names = ("cka", "debiased_cka", "sqrt_cka", "nbs")
         expected = {name: reference.matrix(getattr(reference, name), a, b) for name in names}
@@ -25,15 +23,10 @@ def accuracy(bench):
         ]:
             found = jaxsim.pairwise(a, b, measure=name, **options)
             add(" ".join([name, *options.values()]), np.abs(np.asarray(found) - expected[name]))
-        batches = [
-            dict(a=[x[i : i + 512] for x in a], b=[y[i : i + 512] for y in b]) for i in range(0, n, 512)
-        ]
+        batches = [dict(a=[x[i : i + 512] for x in a], b=[y[i : i + 512] for y in b]) for i in range(0, n, 512)]
         state = jaxsim.streaming.accumulate(batches, progress=False)
         for name in ("cka", "sqrt_cka", "nbs"):
-            add(
-                f"streamed {name}",
-                np.abs(np.asarray(jaxsim.streaming.compute(state, measure=name)) - expected[name]),
-            )
+            add(f"streamed {name}", np.abs(np.asarray(jaxsim.streaming.compute(state, measure=name)) - expected[name]))
         e = jaxsim.discrepancy(a, b).envelope
         add(
             "bounds, largest violation",

@@ -32,9 +32,7 @@ def hidden_states(model, sequences=40, length=128):
 
     words = " ".join(topics.values()).split()
     texts = [" ".join(words[i * 2 * length : (i + 1) * 2 * length]) for i in range(sequences)]
-    tokens = AutoTokenizer.from_pretrained(model)(
-        texts, truncation=True, max_length=length, return_tensors="pt"
-    )
+    tokens = AutoTokenizer.from_pretrained(model)(texts, truncation=True, max_length=length, return_tensors="pt")
     with torch.no_grad():
         states = AutoModel.from_pretrained(model).eval()(**tokens, output_hidden_states=True).hidden_states
     return [x.flatten(0, 1).numpy() for x in states]

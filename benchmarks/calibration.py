@@ -8,17 +8,13 @@ from jaxsim import stats
 
 
 def over_trials(trial, trials):
-    return np.asarray(
-        jax.jit(lambda keys: jax.lax.map(trial, keys))(jax.random.split(jax.random.key(0), trials))
-    )
+    return np.asarray(jax.jit(lambda keys: jax.lax.map(trial, keys))(jax.random.split(jax.random.key(0), trials)))
 
 
 def sequences(key, count, length, width):
     """Tokens that share their sequence's topic."""
     topic, noise = jax.random.split(key)
-    return jax.random.normal(topic, (count, 1, width)) + 0.5 * jax.random.normal(
-        noise, (count, length, width)
-    )
+    return jax.random.normal(topic, (count, 1, width)) + 0.5 * jax.random.normal(noise, (count, length, width))
 
 
 def false_positives(design, trials, measure="cka"):
@@ -31,12 +27,8 @@ def false_positives(design, trials, measure="cka"):
             a, b = (list(jax.random.normal(k, (4, 32, 8)).cumsum(axis=0)) for k in (kx, ky))
             return stats.pairwise_permutation_test(a, b, **options).adjusted_p_value.min()
         if design == "rows":
-            return stats.permutation_test(
-                *(jax.random.normal(k, (32, 16)) for k in (kx, ky)), **options
-            ).p_value
-        mask = (
-            jnp.arange(8)[None] < jax.random.randint(km, (24, 1), 2, 9) if design == "padded tokens" else None
-        )
+            return stats.permutation_test(*(jax.random.normal(k, (32, 16)) for k in (kx, ky)), **options).p_value
+        mask = jnp.arange(8)[None] < jax.random.randint(km, (24, 1), 2, 9) if design == "padded tokens" else None
         x, y = (sequences(k, 24, 8, 8) for k in (kx, ky))
         return stats.permutation_test(x, y, reduce="tokens", mask=mask, **options).p_value
 
@@ -62,9 +54,7 @@ def coverage(similarity, trials, samples=128, width=16, design="rows"):
 
 if __name__ == "__main__":
     for design in ("rows", "tokens", "padded tokens", "family-wise"):
-        rates = {
-            measure: false_positives(design, 2000, measure) for measure in ("cka", "debiased_cka", "nbs")
-        }
+        rates = {measure: false_positives(design, 2000, measure) for measure in ("cka", "debiased_cka", "nbs")}
         print(f"false positives, {design}:", ", ".join(f"{name} {rate:.1%}" for name, rate in rates.items()))
     for case in [
         (128, 16, "rows"),
@@ -74,6 +64,4 @@ if __name__ == "__main__":
         (128, 16, "dominant samples"),
         (128, 16, "tokens"),
     ]:
-        print(
-            f"coverage, {case}:", ", ".join(f"{coverage(s, 1000, *case):.1%} at {s}" for s in (0, 0.5, 0.9))
-        )
+        print(f"coverage, {case}:", ", ".join(f"{coverage(s, 1000, *case):.1%} at {s}" for s in (0, 0.5, 0.9)))

@@ -73,17 +73,9 @@ class Bench:
         rounds = 1 if self.quick else rounds if ready else min(rounds, 2)
         own, *others = seconds([lambda: compiled(*arguments), *(g for _, g in ready)], rounds)
         row |= {"seconds": own, "memory_bytes": compiled.memory_analysis().temp_size_in_bytes}
-        row |= {
-            "error": error and float(error(result)),
-            "share_of_rate": operations and operations / own / self.rate,
-        }
+        row |= {"error": error and float(error(result)), "share_of_rate": operations and operations / own / self.rate}
         row["peers"] = [
-            {
-                "name": peer.name,
-                "seconds": s * peer.times,
-                "ratio": s * peer.times / own,
-                "target": peer.target,
-            }
+            {"name": peer.name, "seconds": s * peer.times, "ratio": s * peer.times / own, "target": peer.target}
             for (peer, _), s in zip(ready, others, strict=True)
         ]
         return self.add(**row, left_out=left_out)
@@ -105,8 +97,7 @@ class Bench:
                 else ""
             )
             print(
-                line(f"    {peer['name']}", formats["seconds"](peer["seconds"]))
-                + f"   {peer['ratio']:.2f} x{verdict}"
+                line(f"    {peer['name']}", formats["seconds"](peer["seconds"])) + f"   {peer['ratio']:.2f} x{verdict}"
             )
         for name in row.get("left_out", ()):
             print(f"    {name}: left out, not installed")

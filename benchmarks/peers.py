@@ -10,10 +10,7 @@ def tensors(*sets):
     import torch
 
     device = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
-    print(
-        "    PyTorch has no GPU here, and runs on the CPU\n" * (device == "cpu" != jax.default_backend()),
-        end="",
-    )
+    print("    PyTorch has no GPU here, and runs on the CPU\n" * (device == "cpu" != jax.default_backend()), end="")
     return [[torch.tensor(x, device=device) for x in layers] for layers in sets]
 
 

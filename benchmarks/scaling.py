@@ -29,11 +29,7 @@ def growth(bench):
     for measure in ("cka", "nbs"):
         for factors in ((1, 1, 1), (10, 1, 1), (1, 10, 1), (1, 1, 10)):
             n, d, layers = map(int, np.multiply(base, factors))
-            bench.run(
-                f"{measure}, {layers} x {layers}, n = {n:,}, d = {d:,}",
-                all_pairs(measure),
-                *sets(n, d, layers),
-            )
+            bench.run(f"{measure}, {layers} x {layers}, n = {n:,}, d = {d:,}", all_pairs(measure), *sets(n, d, layers))
 
 
 def streaming(bench):
@@ -84,9 +80,7 @@ def sweep(bench):
         for n, d, layers in shapes[measure][: 1 if bench.quick else None]:
             a, b = jax.device_put(sets(n, d, layers))
             calls = [partial(jax.jit(f).lower(a, b).compile(), a, b) for f in choices.values()]
-            times = dict(
-                zip(["auto", *list(choices)[1:]], seconds(calls, 1 if bench.quick else 3), strict=True)
-            )
+            times = dict(zip(["auto", *list(choices)[1:]], seconds(calls, 1 if bench.quick else 3), strict=True))
             best = min(list(times)[1:], key=times.get)
             work = f"{measure}, {layers} x {layers}, n = {n}, d = {d}: {times['auto'] / times[best]:.2f} of {best}"
             bench.add(work=work, seconds=times["auto"], choices=times)
@@ -98,13 +92,7 @@ def methods(bench):
         expected = reference.nbs(a[0], b[0])
         for method in ("eigh", "svd", "polar"):
             work = f"NBS by {method}, {layers} x {layers}, n = {2 * d:,}, d = {d:,}"
-            bench.run(
-                work,
-                all_pairs("nbs", method=method),
-                a,
-                b,
-                error=lambda v, e=expected: abs(float(v[0, 0]) - e),
-            )
+            bench.run(work, all_pairs("nbs", method=method), a, b, error=lambda v, e=expected: abs(float(v[0, 0]) - e))
 
 
 def presets(bench):
@@ -118,11 +106,7 @@ def presets(bench):
             with mock.patch.object(basics, "PRECISION", precision):
                 try:
                     bench.run(
-                        work,
-                        all_pairs(measure, **options),
-                        a,
-                        b,
-                        error=against(getattr(reference, measure), a, b),
+                        work, all_pairs(measure, **options), a, b, error=against(getattr(reference, measure), a, b)
                     )
                 except (ValueError, jax.errors.JaxRuntimeError) as error:
                     bench.add(work=f"{work}: not on this device", reason=str(error))

@@ -35,34 +35,24 @@ def cka(bench):
             ),
             Peer("PyTorch Gram matrices, plain CKA", partial(peers.torch_gram_cka, a, b)),
         ]
-        notes |= dict(
-            error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), peers=others
-        )
+        notes |= dict(error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), peers=others)
         bench.run(f"debiased CKA, 13 x 13, n = {len(a[0]):,}", all_pairs("debiased_cka"), a, b, **notes)
 
 
 def wide(bench):
     widths = [bench.size(d) for d in (200_000, 100_352, 50_176, 25_088, 2048, 512)]
     a, b = (synthetic(bench.size(256), widths, seed) for seed in (0, 1))
-    notes = dict(
-        error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), data="synthetic"
-    )
+    notes = dict(error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), data="synthetic")
     notes["peers"] = [Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), 1.2)]
     bench.run(
-        f"debiased CKA, 6 x 6, n = {len(a[0])}, widths to {widths[0]:,}",
-        all_pairs("debiased_cka"),
-        a,
-        b,
-        **notes,
+        f"debiased CKA, 6 x 6, n = {len(a[0])}, widths to {widths[0]:,}", all_pairs("debiased_cka"), a, b, **notes
     )
 
 
 def tall(bench):
     a, b, notes = two_sets(bench, (13, 13), 32_768)
     notes |= dict(error=against(reference.cka, a, b), operations=(2 * 169 + 26) * a[0].size * a[0].shape[1])
-    notes["peers"] = [Peer("NumPy loop", partial(peers.numpy_cka, a, b), 1)] * (
-        jax.default_backend() == "cpu"
-    )
+    notes["peers"] = [Peer("NumPy loop", partial(peers.numpy_cka, a, b), 1)] * (jax.default_backend() == "cpu")
     bench.run(f"CKA, 13 x 13, n = {len(a[0]):,}", all_pairs("cka"), a, b, rounds=1, **notes)
 
 
@@ -72,9 +62,7 @@ def nbs(bench):
         on_cpu = jax.default_backend() == "cpu"
         others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b), target if on_cpu else 10)]
         others += [Peer("rsatoolbox", partial(peers.rsatoolbox_nbs, a, b), 4)] * (samples == 512 and on_cpu)
-        notes |= dict(
-            error=against(reference.nbs, a, b), operations=2 * 91 * len(a[0]) * min(a[0].shape) ** 2
-        )
+        notes |= dict(error=against(reference.nbs, a, b), operations=2 * 91 * len(a[0]) * min(a[0].shape) ** 2)
         bench.run(f"NBS, 13 x 7, n = {len(a[0]):,}", all_pairs("nbs"), a, b, peers=others, rounds=2, **notes)
 
 
@@ -99,14 +87,7 @@ def neighbours(bench):
     labels = np.arange(len(z)) % 10
     others = [Peer("scikit-learn, search only", partial(peers.sklearn_neighbours, z, 64), 1)]
     order = partial(jaxsim.label_order, labels=labels, k=(4, 8, 16, 32, 64))
-    bench.run(
-        f"Order for five k, n = {len(z):,}",
-        order,
-        z,
-        operations=2 * len(z) * z.size,
-        peers=others,
-        data=source,
-    )
+    bench.run(f"Order for five k, n = {len(z):,}", order, z, operations=2 * len(z) * z.size, peers=others, data=source)
 
 
 def permutations(bench):
@@ -116,12 +97,8 @@ def permutations(bench):
         return jaxsim.stats.pairwise_permutation_test(a, b, key=key)
 
     error = against(reference.cka, a, b)
-    notes |= dict(
-        error=lambda test: error(test.value), operations=gram_operations(a, b) + 400 * 49 * len(a[0]) ** 2
-    )
-    notes["peers"] = [
-        Peer("NumPy loop (1 permutation, scaled)", partial(peers.numpy_permutation, a, b), 20, 200)
-    ]
+    notes |= dict(error=lambda test: error(test.value), operations=gram_operations(a, b) + 400 * 49 * len(a[0]) ** 2)
+    notes["peers"] = [Peer("NumPy loop (1 permutation, scaled)", partial(peers.numpy_permutation, a, b), 20, 200)]
     bench.run(f"200 permutations of CKA, 7 x 7, n = {len(a[0])}", test, a, b, jax.random.key(0), **notes)
 
 

@@ -1,13 +1,7 @@
 """Compare neural representations, and train on their similarity, in JAX."""
 
 from jaxsim import capture, gram, io, objectives, plot, stats, streaming
-from jaxsim._classes.api import (
-    cosine_separation,
-    fisher_ratio,
-    label_entropy,
-    label_order,
-    participation_ratio,
-)
+from jaxsim._classes.api import cosine_separation, fisher_ratio, label_entropy, label_order, participation_ratio
 from jaxsim._classes.profile import Profile, profile
 from jaxsim._envelope import Discrepancy, discrepancy, envelope
 from jaxsim._measures.bounds import Envelope

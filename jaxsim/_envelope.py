@@ -25,10 +25,10 @@ from jaxsim._inputs.rows import Inputs, Reduce, Rows
 from jaxsim._measures.bounds import Envelope, envelope_of, numerical_rank, participation
 from jaxsim._measures.bures import NBS
 from jaxsim._measures.cka import CKA, SqrtCKA
-from jaxsim._results import static
+from jaxsim._results import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree("rows", "columns", "within")
 @dataclass(frozen=True, eq=False)
 class Discrepancy:
     """The envelope of every pair of layers, and how differently CKA and NBS order those pairs.
@@ -38,17 +38,15 @@ class Discrepancy:
     """
 
     envelope: Envelope
-    rows: tuple[str, ...] = static()
-    columns: tuple[str, ...] = static()
-    kendall_tau: Float[Array, ""]  # pyright: ignore[reportGeneralTypeIssues]
-    discordant_fraction: Float[Array, ""]  # pyright: ignore[reportGeneralTypeIssues]
-    within: bool = static()
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    kendall_tau: Float[Array, ""]
+    discordant_fraction: Float[Array, ""]
+    within: bool
     """Whether a set met itself, so that only the pairs above the diagonal are distinct."""
 
 
-def envelope(
-    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
-) -> Envelope:
+def envelope(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1) -> Envelope:
     """`cka`, `nbs`, `sqrt_cka`, the ranks, and the bounds on NBS that follow from them.
 
     It has the invariances of `cka`. Where that is NaN, so is all but the ranks. Costs an SVD of each side.
@@ -82,9 +80,8 @@ def discrepancy(
     sets = layer_sets(layer_axis, a=a, b=None if b is a else b)
     found = _envelopes(gather_inputs(sets, mask, reduce, feature_axis), Task(None, check_limit(memory_limit)))
     within = len(sets) == 1
-    return Discrepancy(
-        found, sets[0].names, sets[-1].names, *_orderings(found.cka, found.nbs, within), within
-    )
+    tau, discordant = _orderings(found.cka, found.nbs, within)
+    return Discrepancy(found, sets[0].names, sets[-1].names, tau, discordant, within)
 
 
 @partial(jax.jit, static_argnums=1)
@@ -97,9 +94,7 @@ def _envelopes(inputs: Inputs, task: Task) -> Envelope:
         ranks, sizes = _ranks(lax.stop_gradient(rows), devices, task), sizes_of(rows)
         i, j = all_pairs(sizes).T
         ratios = participation(sums[0].x) * participation(sums[0].y)
-        found = jax.tree.map(
-            devices.agree, envelope_of(cka, nbs, sqrt_cka, (ranks[0][i], ranks[-1][j]), ratios)
-        )
+        found = jax.tree.map(devices.agree, envelope_of(cka, nbs, sqrt_cka, (ranks[0][i], ranks[-1][j]), ratios))
         if task.single:
             return jax.tree.map(lambda values: values[0], found)
         x, y = jnp.meshgrid(devices.agree(ranks[0]), devices.agree(ranks[-1]), indexing="ij")
@@ -129,8 +124,6 @@ def _orderings(cka: Float[Array, "a b"], nbs: Float[Array, "a b"], within: bool)
 
         agreement, untied_u, untied_v, reversed_ = lax.map(against_all, (u, v)).sum(axis=0)
         defined = jnp.sum(~jnp.isnan(u), dtype=u.dtype)
-        return jnp.clip(agreement / jnp.sqrt(untied_u * untied_v), -1, 1), reversed_ / (
-            defined * (defined - 1)
-        )
+        return jnp.clip(agreement / jnp.sqrt(untied_u * untied_v), -1, 1), reversed_ / (defined * (defined - 1))
 
     return unsharded(body, cka, nbs)

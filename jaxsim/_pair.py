@@ -35,9 +35,7 @@ def cka(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature
     return scores(pair_inputs(x, y, mask, reduce, feature_axis), CKA(), _ONE_PAIR)
 
 
-def debiased_cka(
-    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
-) -> Scalar:
+def debiased_cka(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1) -> Scalar:
     """CKA from the unbiased HSIC of Song et al. 2012: from −1 to 1, and near 0 for unrelated data.
 
     It has the invariances and the cost of `cka`. NaN where `cka` is, for fewer than 4 samples, and where a
@@ -51,13 +49,7 @@ def debiased_cka(
 
 
 def rbf_cka(
-    x: Any,
-    y: Any,
-    *,
-    bandwidth: float = 1.0,
-    mask: Any = None,
-    reduce: Reduce = "flatten",
-    feature_axis: int = -1,
+    x: Any, y: Any, *, bandwidth: float = 1.0, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
 ) -> Scalar:
     """CKA of the kernels exp(−D / (2 · bandwidth² · median D)), from 0 to 1.
 
@@ -71,9 +63,7 @@ def rbf_cka(
     return scores(pair_inputs(x, y, mask, reduce, feature_axis), rbf_measure(bandwidth), _ONE_PAIR)
 
 
-def sqrt_cka(
-    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
-) -> Scalar:
+def sqrt_cka(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1) -> Scalar:
     """CKA of the kernels' square roots, tr(K^½ L^½) / √(tr K tr L), from 0 to `nbs`.
 
     It has the invariances and the NaN cases of `cka`, and first derivatives only. Costs an SVD of each side.
@@ -85,9 +75,7 @@ def sqrt_cka(
     return scores(pair_inputs(x, y, mask, reduce, feature_axis), SqrtCKA(), _ONE_PAIR)
 
 
-def cka_chance(
-    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
-) -> Scalar:
+def cka_chance(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1) -> Scalar:
     """The mean of `cka` over all permutations of the rows, tr K tr L / ((n − 1) ‖K‖‖L‖), from 0 to 1.
 
     It has the invariances, the NaN cases and the cost of `cka`.
@@ -100,13 +88,7 @@ def cka_chance(
 
 
 def nbs(
-    x: Any,
-    y: Any,
-    *,
-    method: Method = "auto",
-    mask: Any = None,
-    reduce: Reduce = "flatten",
-    feature_axis: int = -1,
+    x: Any, y: Any, *, method: Method = "auto", mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
 ) -> Scalar:
     """Normalised Bures similarity, ‖XᵀY‖* / √(tr K tr L), from 0 to 1 (Harvey, Larsen and Williams 2023).
 
@@ -122,13 +104,7 @@ def nbs(
 
 
 def shape_distance(
-    x: Any,
-    y: Any,
-    *,
-    method: Method = "auto",
-    mask: Any = None,
-    reduce: Reduce = "flatten",
-    feature_axis: int = -1,
+    x: Any, y: Any, *, method: Method = "auto", mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
 ) -> Scalar:
     """The Riemannian shape distance, arccos NBS, from 0 to π/2.
 
@@ -143,13 +119,7 @@ def shape_distance(
 
 
 def procrustes_distance(
-    x: Any,
-    y: Any,
-    *,
-    method: Method = "auto",
-    mask: Any = None,
-    reduce: Reduce = "flatten",
-    feature_axis: int = -1,
+    x: Any, y: Any, *, method: Method = "auto", mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
 ) -> Scalar:
     """The least ‖X − YQ‖ over orthogonal Q, the narrower side being padded with zeros.
 
@@ -179,7 +149,5 @@ def align(
     inputs = pair_inputs(x, y, mask, reduce, feature_axis)
     widths = [inputs.layout.width(side[0].shape) for side in inputs.sides]
     size = 8 * max(widths) ** 2 * inputs.dtype.itemsize
-    require(
-        size, None, f"align of {widths[0]:,} and {widths[1]:,} features", "Pool or project the layers first."
-    )
+    require(size, None, f"align of {widths[0]:,} and {widths[1]:,} features", "Pool or project the layers first.")
     return alignment(inputs)

@@ -1,17 +1,25 @@
 """Labelled results."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Float
 
+T = TypeVar("T")
 
-def static() -> Any:
-    """A dataclass field that is part of a pytree's structure."""
-    return field(metadata={"static": True})
+
+def pytree(*static: str) -> Callable[[type[T]], type[T]]:
+    """Register a dataclass as a pytree whose `static` fields are part of its structure."""
+
+    def register(cls: Any) -> Any:
+        leaves = [field.name for field in fields(cls) if field.name not in static]
+        return jax.tree_util.register_dataclass(cls, leaves, static)
+
+    return register
 
 
 def printable(name: str) -> str:
@@ -19,16 +27,12 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)[1:-1]
 
 
-def table(
-    rows: Sequence[str], columns: Sequence[str], cells: Sequence[Sequence[str]], corner: str = ""
-) -> str:
+def table(rows: Sequence[str], columns: Sequence[str], cells: Sequence[Sequence[str]], corner: str = "") -> str:
     """Aligned text."""
     lines = [[corner, *columns], *([name, *line] for name, line in zip(rows, cells, strict=True))]
     lines = [[printable(text) for text in line] for line in lines]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
-    )
+    return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
 
 
 def number(value: float) -> str:
@@ -36,7 +40,7 @@ def number(value: float) -> str:
 
 
 def is_plain(values: Any, ndim: int) -> bool:
-    concrete = isinstance(values, jax.Array | np.ndarray) and not isinstance(values, jax.core.Tracer)
+    concrete = isinstance(values, jax.Array | np.ndarray) and not isinstance(values, Tracer)
     return concrete and values.ndim == ndim
 
 
@@ -46,15 +50,15 @@ def _index(leading: tuple[int, ...], names: tuple[str, ...]) -> Any:
     return pd.MultiIndex.from_product([*map(range, leading), names]) if leading else pd.Index(names)
 
 
-@jax.tree_util.register_dataclass
+@pytree("rows", "columns", "measure")
 @dataclass(frozen=True, repr=False, eq=False)
 class LayerMatrix:
     """A score for each pair of layers. A pytree whose names are static, so `values` may gain leading axes."""
 
     values: Float[Array, "... rows columns"]
-    rows: tuple[str, ...] = static()
-    columns: tuple[str, ...] = static()
-    measure: str = static()
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    measure: str
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
@@ -69,19 +73,17 @@ class LayerMatrix:
     def __repr__(self) -> str:
         if not is_plain(self.values, 2):
             return f"LayerMatrix({self.values!r}, rows={self.rows}, columns={self.columns}, measure={self.measure!r})"
-        return table(
-            self.rows, self.columns, [list(map(number, row)) for row in np.asarray(self)], self.measure
-        )
+        return table(self.rows, self.columns, [list(map(number, row)) for row in np.asarray(self)], self.measure)
 
 
-@jax.tree_util.register_dataclass
+@pytree("names", "measure")
 @dataclass(frozen=True, repr=False, eq=False)
 class LayerSeries:
     """A score for each layer. A pytree whose names are static, so `values` may gain leading axes."""
 
     values: Float[Array, "... layers"]
-    names: tuple[str, ...] = static()
-    measure: str = static()
+    names: tuple[str, ...]
+    measure: str
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
@@ -90,9 +92,7 @@ class LayerSeries:
         """A Series. Leading axes become outer levels of its index."""
         import pandas as pd
 
-        return pd.Series(
-            np.array(self).ravel(), _index(self.values.shape[:-1], self.names), name=self.measure
-        )
+        return pd.Series(np.array(self).ravel(), _index(self.values.shape[:-1], self.names), name=self.measure)
 
     def __repr__(self) -> str:
         if not is_plain(self.values, 1):

@@ -105,7 +105,7 @@ def adjacent(
     """
     (only,) = sets = layer_sets(layer_axis, layers=layers)
     if len(only.names) < 2:
-        raise ValueError(f"adjacent needs at least two layers, but got only {only.names[0]!r}.")
+        raise ValueError(f"adjacent needs at least two layers, but got only {only.describe(0)}.")
     only.warn_if_order_lost()
     pairs = tuple((i, i + 1) for i in range(len(only.names) - 1))
     values, name = _scores(sets, pairs, measure, measure_options, memory_limit, (mask, reduce, feature_axis))

@@ -11,7 +11,7 @@ transformation inside the model, such as `vmap` or `scan`: capture the module ar
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -23,9 +23,7 @@ __all__ = ["equinox", "linen", "nnx", "torch"]
 Wanted = str | Iterable[str] | None
 
 
-def linen(
-    model: Any, variables: Any, *args: Any, layers: Wanted = None, **kwargs: Any
-) -> OrderedDict[str, Any]:
+def linen(model: Any, variables: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> OrderedDict[str, Any]:
     """Activations of `model.apply(variables, ...)` for a Flax Linen module, named as in "block/Dense_0"."""
     import flax.linen as nn
 
@@ -33,11 +31,7 @@ def linen(
 
     def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         output = call(*args, **kwargs)
-        return (
-            recorder.record("/".join(context.module.path), output)
-            if context.method_name == "__call__"
-            else output
-        )
+        return recorder.record("/".join(context.module.path), output) if context.method_name == "__call__" else output
 
     with nn.intercept_methods(intercept):
         model.apply(variables, *args, **kwargs)
@@ -105,7 +99,7 @@ def equinox(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ord
 
         def tap(path: tuple, node: Any) -> Any:
             name = jax.tree_util.keystr(prefix + path, simple=True, separator="/")
-            return Tap(with_taps(node, prefix + path), name) if is_child(node) else node
+            return cast(Any, Tap)(with_taps(node, prefix + path), name) if is_child(node) else node
 
         return jax.tree.map_with_path(tap, module, is_leaf=is_child)
 
@@ -122,9 +116,7 @@ def torch(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Order
 
     recorder, modules = _Recorder(lambda x: x.clone()), dict(model.named_modules())
     wanted = as_patterns(layers)
-    hooked = select(
-        [name for name in modules if name], wanted and [name.partition("#")[0] for name in wanted]
-    )
+    hooked = select([name for name in modules if name], wanted and [name.partition("#")[0] for name in wanted])
     with ExitStack() as hooks, torch.no_grad():
         for name in hooked:
 
@@ -155,9 +147,7 @@ class _Recorder:
     def result(self, layers: Wanted) -> OrderedDict[str, Any]:
         wanted = as_patterns(layers)
         for name in self.hidden.intersection(wanted or ()) - self.outputs.keys():
-            raise ValueError(
-                f"Layer {name!r} runs under a transformation inside the model. Capture its parent."
-            )
+            raise ValueError(f"Layer {name!r} runs under a transformation inside the model. Capture its parent.")
         if not self.outputs:
             raise ValueError(
                 f"No output of {wanted or 'any submodule'} was seen: it was not called, or ran under a "

@@ -17,9 +17,7 @@ from jaxsim._inputs.layers import as_patterns, key_order, ordered, select
 __all__ = ["load"]
 
 
-def load(
-    path: str | os.PathLike, *, layers: str | Iterable[str] | None = None
-) -> OrderedDict[str, np.ndarray]:
+def load(path: str | os.PathLike, *, layers: str | Iterable[str] | None = None) -> OrderedDict[str, np.ndarray]:
     """Named arrays from a .npz, .safetensors or .npy file, or from a folder of .npy files.
 
     .npy files are memory-mapped and named after the file. A .npz keeps its stored order; sorted names are put
@@ -67,9 +65,5 @@ def _reading(what: object) -> Iterator[None]:
         yield
     except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
         if "pickle" in str(error) or "Python objects" in str(error):
-            raise ValueError(
-                f"Cannot read {what}: it holds pickled objects. Save arrays of numbers."
-            ) from None
-        raise ValueError(
-            f"Cannot read {what}: it is cut off, pickled or in another format ({error})."
-        ) from None
+            raise ValueError(f"Cannot read {what}: it holds pickled objects. Save arrays of numbers.") from None
+        raise ValueError(f"Cannot read {what}: it is cut off, pickled or in another format ({error}).") from None

@@ -126,11 +126,9 @@ def alignment_loss(
     indices = np.array(layer_pairs(sets[0], sets[1], pairs))
     used, places = zip(*(np.unique(column, return_inverse=True) for column in indices.T), strict=True)
     sets = [layers.take(own.tolist()) for layers, own in zip(sets, used, strict=True)]
-    pairs = tuple(zip(places[0].tolist(), places[1].tolist(), strict=True))
-    task = Task(pairs, check_limit(memory_limit), axis_name, undefined=0.0)
-    return _loss(
-        gather_inputs(sets, mask, reduce, feature_axis), chosen, task, as_weights(weights, len(pairs))
-    )
+    joined = tuple(zip(places[0].tolist(), places[1].tolist(), strict=True))
+    task = Task(joined, check_limit(memory_limit), axis_name, undefined=0.0)
+    return _loss(gather_inputs(sets, mask, reduce, feature_axis), chosen, task, as_weights(weights, len(joined)))
 
 
 def redundancy_loss(
@@ -156,7 +154,7 @@ def redundancy_loss(
     chosen = resolve(measure, measure_options, ("cka", "debiased_cka", "rbf_cka", "sqrt_cka", "nbs"))
     (only,) = sets = layer_sets(layer_axis, layers=layers)
     if len(only.names) < 2:
-        raise ValueError(f"redundancy_loss needs at least two layers, but got only {only.names[0]!r}.")
+        raise ValueError(f"redundancy_loss needs at least two layers, but got only {only.describe(0)}.")
     pairs = tuple((i, j) for j in range(len(only.names)) for i in range(j))
     task = Task(pairs, check_limit(memory_limit), axis_name, undefined=1.0)
     return scores(gather_inputs(sets, mask, reduce, feature_axis), chosen, task).mean()

@@ -47,14 +47,12 @@ def heatmap(
         result = LayerMatrix(result.value, result.rows, result.columns, result.measure)
     values = _values(result, LayerMatrix, (2,))
     if p_values is not None and np.shape(p_values) != values.shape:
-        raise ValueError(
-            f"p_values must have the matrix's shape {values.shape}, but has {np.shape(p_values)}."
-        )
+        raise ValueError(f"p_values must have the matrix's shape {values.shape}, but has {np.shape(p_values)}.")
     ax = ax or _figure(*np.clip(0.42 * np.array(values.shape[::-1]) + (2.6, 1.6), (4.5, 3.2), 12)).subplots()
     if result.measure in _SIMILARITIES and "norm" not in style:
         style = {"vmin": np.nanmin(values, initial=0), "vmax": 1} | style
     ax.set_facecolor("0.8")
-    image = ax.imshow(values, **{"cmap": "magma", "aspect": "auto", "interpolation": "nearest"} | style)
+    image = ax.imshow(values, **_styled(style, cmap="magma", aspect="auto", interpolation="nearest"))
     ax.figure.colorbar(image, ax=ax).set_label(result.measure, **_PLAIN)
     _name_ticks(ax.xaxis, result.columns)
     _name_ticks(ax.yaxis, result.rows)
@@ -68,9 +66,7 @@ def heatmap(
         for i, j in np.argwhere(np.asarray(p_values) > alpha):
             ax.add_patch(Rectangle((j - 0.5, i - 0.5), 1, 1, **hatch))
         key = Patch(label=f"not above chance (p > {alpha:g})", **hatch)
-        ax.legend(
-            handles=[key], loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0, fontsize=8
-        )
+        ax.legend(handles=[key], loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0, fontsize=8)
     return ax
 
 
@@ -84,7 +80,7 @@ def series(result: LayerSeries, *, ax: Axes | None = None, **style: Any) -> Axes
     values = _values(result, LayerSeries, (1, 2))
     ax = ax or _figure(6, 3.5).subplots()
     if values.ndim == 1:
-        ax.plot(values, **{"marker": "o"} | style)
+        ax.plot(values, **_styled(style, marker="o"))
         _name_ticks(ax.xaxis, result.names)
     else:
         legend = ax.legend(ax.plot(values, **style), ["?"] * len(result.names))
@@ -95,9 +91,7 @@ def series(result: LayerSeries, *, ax: Axes | None = None, **style: Any) -> Axes
     return ax
 
 
-def envelope(
-    result: Envelope | Discrepancy, *, ax: Axes | None = None, bounds: bool = True, **style: Any
-) -> Axes:
+def envelope(result: Envelope | Discrepancy, *, ax: Axes | None = None, bounds: bool = True, **style: Any) -> Axes:
     """Draw NBS against CKA for each pair; `style` goes to `scatter`.
 
     With `bounds`, each point's bar spans its tighter bounds, and its ticks mark those of eq. 24.
@@ -109,23 +103,14 @@ def envelope(
     found = result.envelope if isinstance(result, Discrepancy) else result
     if not isinstance(found, Envelope):
         raise TypeError(f"result must come from envelope or discrepancy, but is a {type(result).__name__}.")
-    distinct = (
-        np.triu_indices(len(result.rows), 1) if isinstance(result, Discrepancy) and result.within else ...
-    )
+    distinct = np.triu_indices(len(result.rows), 1) if isinstance(result, Discrepancy) and result.within else ...
     cka, nbs, *_, lower, upper, tight_lower, tight_upper = (np.asarray(x)[distinct].ravel() for x in found)
     ax = ax or _figure(4.8, 4.6).subplots()
     first = not ax.lines
-    ax.scatter(cka, nbs, **{"s": 14, "zorder": 3, "linewidths": 0} | style)
+    ax.scatter(cka, nbs, **_styled(style, s=14, zorder=3, linewidths=0))
     if bounds:
         ax.vlines(cka, tight_lower, tight_upper, color="0.82", linewidth=0.8, label="tighter bounds" * first)
-        ax.plot(
-            np.tile(cka, 2),
-            np.append(lower, upper),
-            "_",
-            color="0.45",
-            ms=4,
-            label="bounds of eq. 24" * first,
-        )
+        ax.plot(np.tile(cka, 2), np.append(lower, upper), "_", color="0.45", ms=4, label="bounds of eq. 24" * first)
     if first:
         ax.plot([0, 1], [0, 1], "k--", linewidth=0.8, label="NBS = CKA")
     ax.set(xlabel="CKA", ylabel="NBS", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
@@ -177,6 +162,10 @@ def profile(result: Profile, *, figure: Figure | None = None) -> Figure:
     return figure
 
 
+def _styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    return defaults | style
+
+
 def _figure(width: float, height: float) -> Figure:
     import matplotlib.pyplot as plt
 
@@ -188,9 +177,7 @@ def _values(result: Any, kind: type, axes: tuple[int, ...]) -> np.ndarray:
         raise TypeError(f"result must be a {kind.__name__}, but is a {type(result).__name__}.")
     values = np.asarray(result)
     if values.ndim not in axes:
-        raise ValueError(
-            f"The values have shape {values.shape}. Pick one step: jax.tree.map(lambda v: v[-1], result)."
-        )
+        raise ValueError(f"The values have shape {values.shape}. Pick one step: jax.tree.map(lambda v: v[-1], result).")
     return values
 
 
@@ -199,6 +186,4 @@ def _name_ticks(axis: Any, names: Sequence[str]) -> None:
     labels = [printable(name if len(name) <= 40 else f"…{name[-39:]}") for name in names[::step]]
     slanted = axis.axis_name == "x" and (max(map(len, labels)) > 3 or len(labels) > 20)
     style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
-    axis.set_ticks(
-        range(0, len(names), step), labels, size=8 if len(labels) > 14 else None, **style, **_PLAIN
-    )
+    axis.set_ticks(range(0, len(names), step), labels, size=8 if len(labels) > 14 else None, **style, **_PLAIN)

@@ -18,6 +18,7 @@ from jaxsim._stats.jackknife import Interval, cka_influence, debiased_interval
 from jaxsim._stats.permutation import (
     PairwisePermutationTest,
     PermutationTest,
+    pairwise_test,
     permutation_keys,
     permuted_scores,
     summarise,
@@ -57,9 +58,7 @@ def permutation_test(
     0.01
     """
     inputs, chosen = pair_inputs(x, y, mask, reduce, feature_axis), resolve(measure, measure_options)
-    scores = permuted_scores(
-        inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit)
-    )
+    scores = permuted_scores(inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit))
     return PermutationTest(*(field[0, 0] for field in summarise(scores, chosen.distance)[:5]))
 
 
@@ -86,22 +85,12 @@ def pairwise_permutation_test(
     """
     sets, chosen = layer_sets(layer_axis, a=a, b=a if b is None else b), resolve(measure, measure_options)
     inputs = gather_inputs(sets, mask, reduce, feature_axis)
-    scores = permuted_scores(
-        inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit)
-    )
-    return PairwisePermutationTest(
-        *summarise(scores, chosen.distance), sets[0].names, sets[1].names, chosen.name
-    )
+    scores = permuted_scores(inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit))
+    return pairwise_test(scores, chosen, sets[0].names, sets[1].names)
 
 
 def interval(
-    x: Any,
-    y: Any,
-    *,
-    level: float = 0.95,
-    mask: Any = None,
-    reduce: Reduce = "flatten",
-    feature_axis: int = -1,
+    x: Any, y: Any, *, level: float = 0.95, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
 ) -> Interval:
     """A jackknife confidence interval for `debiased_cka`, in closed form at the cost of a few CKAs.
 
@@ -115,9 +104,7 @@ def interval(
     """
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}.")
-    return debiased_interval(
-        pair_inputs(x, y, mask, reduce, feature_axis), NormalDist().inv_cdf((1 + level) / 2)
-    )
+    return debiased_interval(pair_inputs(x, y, mask, reduce, feature_axis), NormalDist().inv_cdf((1 + level) / 2))
 
 
 def influence(

@@ -5,12 +5,12 @@ square of the widths. "minibatch" (Nguyen, Raghu and Kornblith 2021) keeps one n
 estimates debiased CKA.
 """
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxsim._engine.limits import check_limit, require
 from jaxsim._inputs.checks import checked_inputs
@@ -63,10 +63,7 @@ def init(
     size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_empty.eval_shape(spec, inputs.dtype)))
     remedy = "Use estimator='minibatch', pool or drop the widest layers, or raise memory_limit."
     require(
-        size,
-        check_limit(memory_limit),
-        f"The {estimator} state of layers up to {max(map(max, widths)):,} wide",
-        remedy,
+        size, check_limit(memory_limit), f"The {estimator} state of layers up to {max(map(max, widths)):,} wide", remedy
     )
     return _empty(spec, inputs.dtype)
 
@@ -94,9 +91,7 @@ def merge(state: State, other: State) -> State:
     if state.spec != other.spec:
         field = next(name for name, value in vars(state.spec).items() if value != getattr(other.spec, name))
         values = " and ".join(repr(getattr(x.spec, field)) for x in (state, other))
-        raise ValueError(
-            f"Only states from the same init can be merged, but these differ in {field}: {values}."
-        )
+        raise ValueError(f"Only states from the same init can be merged, but these differ in {field}: {values}.")
     return _merged(state, other)
 
 
@@ -120,9 +115,7 @@ def compute(state: State, *, measure: Any = None) -> LayerMatrix:
     return LayerMatrix(stream_scores(state, chosen), spec.names[0], spec.names[-1], chosen.name)
 
 
-def accumulate(
-    batches: Iterable[Mapping[str, Any]], *, progress: bool | None = None, **init_options: Any
-) -> State:
+def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = None, **init_options: Any) -> State:
     """The state after all `batches`, each a dict with `a` and optionally `b` and `mask`.
 
     A progress bar shows on a terminal or in a notebook, unless `progress` says otherwise.
@@ -131,15 +124,15 @@ def accumulate(
     >>> accumulate(dict(a=[x[i : i + 64]]) for i in range(0, 200, 64)).count
     200
     """
-    state = None
-    with tqdm(batches, disable=None if progress is None else not progress, unit="batch") as bar:
+    from tqdm.auto import tqdm
+
+    state, shown = None, sys.stderr.isatty() or "ipykernel" in sys.modules
+    with tqdm(batches, disable=not (shown if progress is None else progress), unit="batch") as bar:
         for number, batch in enumerate(bar):
             try:
                 if not isinstance(batch, Mapping) or not {"a"} <= batch.keys() <= {"a", "b", "mask"}:
                     got = (
-                        f"has the keys {list(batch)}"
-                        if isinstance(batch, Mapping)
-                        else f"is a {type(batch).__name__}"
+                        f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
                     )
                     raise TypeError(f"it must be a dict with 'a' and optionally 'b' and 'mask', but {got}.")
                 state = state or init(batch["a"], batch.get("b"), **init_options)
@@ -158,9 +151,7 @@ def accumulate(
 def _batch(spec: Spec, a: Any, b: Any, mask: Any) -> tuple[Inputs, list[np.ndarray]]:
     """The checked and padded inputs, and for each side the offsets that they lost, as two float32 each."""
     if (b is None) != (len(spec.names) == 1):
-        raise ValueError(
-            f"The state was made {'with' if b is None else 'without'} b, so every batch must match."
-        )
+        raise ValueError(f"The state was made {'with' if b is None else 'without'} b, so every batch must match.")
     sets = [_matched(*side) for side in zip(layer_sets(spec.layer_axis, a=a, b=b), spec.names, strict=True)]
     inputs = checked_inputs(sets, mask, spec.layout.reduce, spec.layout.feature_axis)
     for layers, widths in zip(sets, spec.widths, strict=True):
@@ -175,13 +166,9 @@ def _batch(spec: Spec, a: Any, b: Any, mask: Any) -> tuple[Inputs, list[np.ndarr
     for side, found in zip(inputs.sides, removed, strict=True):
         widths = spec.widths[len(offsets)]
         sizes = widths if len(side) > 1 else (sum(widths),)
-        offset = np.concatenate(
-            [np.zeros(n) if x is None else x.ravel() for x, n in zip(found, sizes, strict=True)]
-        )
+        offset = np.concatenate([np.zeros(n) if x is None else x.ravel() for x, n in zip(found, sizes, strict=True)])
         high = offset.astype(np.float32)
-        offsets.append(
-            np.stack([high, (offset - high).astype(np.float32)]) if spec.exact else np.zeros(0, np.float32)
-        )
+        offsets.append(np.stack([high, (offset - high).astype(np.float32)]) if spec.exact else np.zeros(0, np.float32))
     return padded(inputs), offsets
 
 
@@ -190,9 +177,7 @@ def _matched(layers: Layers, names: tuple[str, ...]) -> Layers:
         return layers
     for name in names:
         if name not in layers.names:
-            raise ValueError(
-                f"{layers.label.format(name)} is missing. The batch has: {', '.join(layers.names)}."
-            )
+            raise ValueError(f"{layers.label.format(name)} is missing. The batch has: {', '.join(layers.names)}.")
     for i, name in enumerate(layers.names):
         if name not in names:
             raise ValueError(f"{layers.describe(i)} is not in the state, which has: {', '.join(names)}.")

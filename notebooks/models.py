@@ -34,18 +34,13 @@ def load(name, trained=True):
 def labelled_images(folder, digits=200):
     """Images as (n, 3, 224, 224) from 0 to 1, and their labels. Without a folder, scikit-learn's digits."""
     if folder:
-        files = sorted(
-            p for p in Path(folder).glob("*/[!.]*") if p.suffix.lower() in Image.registered_extensions()
-        )
+        files = sorted(p for p in Path(folder).glob("*/[!.]*") if p.suffix.lower() in Image.registered_extensions())
         if not files:
             raise ValueError(f"{folder} needs one subfolder of images for each class.")
         images, labels = map(Image.open, files), [file.parent.name for file in files]
     else:
         data = load_digits()
-        images, labels = (
-            (Image.fromarray(np.uint8(x * 15.9)) for x in data.images[:digits]),
-            data.target[:digits],
-        )
+        images, labels = ((Image.fromarray(np.uint8(x * 15.9)) for x in data.images[:digits]), data.target[:digits])
     pixels = np.stack([ImageOps.fit(image.convert("RGB"), (224, 224)) for image in images])
     return torch.tensor(pixels).permute(0, 3, 1, 2) / 255, np.array(labels)
 

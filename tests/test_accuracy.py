@@ -29,12 +29,7 @@ def hard_sets(n, d=256):
 )
 def test_values(n, name, options, atol):
     a, b = hard_sets(n)
-    close(
-        jaxsim.pairwise(a, b, measure=name, **options),
-        reference.matrix(getattr(reference, name), a, b),
-        atol,
-        0,
-    )
+    close(jaxsim.pairwise(a, b, measure=name, **options), reference.matrix(getattr(reference, name), a, b), atol, 0)
 
 
 def test_layers_that_share_some_factors_exactly():

@@ -49,11 +49,7 @@ def framework(name):
         )
     if name == "nnx":
         graph, state = nnx.split(Nnx(nnx.Rngs(0)))
-        return (
-            state,
-            lambda p: nnx.merge(graph, p)(X),
-            lambda p, **k: capture.nnx(nnx.merge(graph, p), X, **k),
-        )
+        return (state, lambda p: nnx.merge(graph, p)(X), lambda p, **k: capture.nnx(nnx.merge(graph, p), X, **k))
     model = Equinox(*(eqx.nn.Linear(*shape, key=jax.random.key(0)) for shape in ((3, 2), (3, 3), (4, 3))))
     return model, lambda p: jax.vmap(p)(X), lambda p, **k: jax.vmap(lambda x: capture.equinox(p, x, **k))(X)
 

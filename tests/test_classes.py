@@ -31,9 +31,7 @@ def test_mask_and_traced_labels():
     mask = np.arange(60) % 5 > 0
     z, labels = np.where(mask[:, None], Z, np.nan), np.where(mask, LABELS, -100)
     close(measures(z, labels, mask=mask), expected(Z[mask], LABELS[mask]))
-    traced = jax.jit(
-        lambda labels: jaxsim.label_entropy(z, labels, k=4, per_sample=True, num_classes=9, mask=mask)
-    )
+    traced = jax.jit(lambda labels: jaxsim.label_entropy(z, labels, k=4, per_sample=True, num_classes=9, mask=mask))
     close(traced(labels)[mask], reference.label_entropies(Z[mask], LABELS[mask], 4))
     assert np.isnan(traced(labels)[~mask]).all()
     assert np.isnan(traced(labels * 0)).all() and np.isnan(traced(labels + 8)).all()
@@ -42,10 +40,7 @@ def test_mask_and_traced_labels():
 def test_token_labels():
     tokens, labels = Z.reshape(12, 5, 6), LABELS.reshape(12, 5)
     close(jaxsim.fisher_ratio(tokens, labels, reduce="tokens"), reference.fisher_ratio(Z, LABELS))
-    close(
-        jaxsim.fisher_ratio(tokens, labels[:, 1], reduce="tokens"),
-        reference.fisher_ratio(Z, labels[:, 1].repeat(5)),
-    )
+    close(jaxsim.fisher_ratio(tokens, labels[:, 1], reduce="tokens"), reference.fisher_ratio(Z, labels[:, 1].repeat(5)))
 
 
 def test_ties_zero_rows_and_nearly_parallel_rows():
@@ -58,13 +53,7 @@ def test_undefined_and_collapsed_layers():
     assert np.isnan(measures(np.where(np.eye(60, 6), np.nan, Z), LABELS)).all()
     value, gradient = jax.value_and_grad(jaxsim.fisher_ratio)(Z[LABELS], LABELS)
     assert 1e10 < value < np.inf and np.isfinite(gradient).all()
-    assert np.isnan(jaxsim.label_order(Z, LABELS, k=(1, 4, 59, 60, 10**9))).tolist() == [
-        True,
-        False,
-        False,
-        True,
-        True,
-    ]
+    assert np.isnan(jaxsim.label_order(Z, LABELS, k=(1, 4, 59, 60, 10**9))).tolist() == [True, False, False, True, True]
 
 
 def test_the_chance_level():
@@ -83,9 +72,7 @@ def test_the_search_runs_in_blocks():
     z, labels = normal(2500, 8), np.arange(2500) % 3
     close(jaxsim.label_entropy(z, labels, k=5, per_sample=True), reference.label_entropies(z, labels, 5))
     large = jax.jit(lambda z, labels: jaxsim.label_order(z, labels, k=(4, 64), num_classes=10))
-    compiled = large.lower(
-        jax.ShapeDtypeStruct((50_000, 768), np.float32), np.zeros(50_000, np.int32)
-    ).compile()
+    compiled = large.lower(jax.ShapeDtypeStruct((50_000, 768), np.float32), np.zeros(50_000, np.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**30
 
 

@@ -31,15 +31,10 @@ def test_compare(flags, capsys):
     out, err = capsys.readouterr()
     close(record["values"][0][0], reference.cka(X, Y))
     assert record["values"][1:] == [[None, None]] * 2 and record["rows"] == ["x", "dead", "bad"]
-    assert (record["format_version"], record["measure"], record["input_options"]["reduce"]) == (
-        1,
-        "cka",
-        "flatten",
-    )
+    assert (record["format_version"], record["measure"], record["input_options"]["reduce"]) == (1, "cka", "flatten")
     assert f"{reference.cka(X, Y):.4f} ({reference.cka_chance(X, Y):.2f})" in out
-    assert (
-        "'dead' of a.npz is undefined (NaN): it is constant" in err and "'bad'" in err and "b.npz" not in err
-    )
+    assert "'dead' of a.npz is undefined (NaN): it is constant" in err and "'bad'" in err and "b.npz" not in err
+    assert len(err.splitlines()) == 2
     assert Path("out.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -55,9 +50,7 @@ def test_input_options():
 
 def test_permutations_equal_the_librarys(capsys):
     record = run("compare a.npz b.npz --layers x --layers-b * --permutations 50 --plot out.svg")
-    test = jaxsim.stats.pairwise_permutation_test(
-        [X], jaxsim.io.load("b.npz"), key=jax.random.key(0), permutations=50
-    )
+    test = jaxsim.stats.pairwise_permutation_test([X], jaxsim.io.load("b.npz"), key=jax.random.key(0), permutations=50)
     close(record["permutation_test"]["adjusted_p_value"], np.asarray(test.adjusted_p_value))
     close(record["permutation_test"]["null_mean"], np.asarray(test.null_mean))
     assert "1 of 2 cells" in capsys.readouterr().out

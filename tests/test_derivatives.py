@@ -24,15 +24,12 @@ def all_pairs(measure, **options):
 
 FUNCTIONS = {name: getattr(jaxsim, name) for name in MEASURES}
 FUNCTIONS |= {
-    f"gram.{f.__name__}": on_kernels(f)
-    for f in (gram.cka, gram.sqrt_cka, gram.fidelity, gram.nbs, gram.bures_distance)
+    f"gram.{f.__name__}": on_kernels(f) for f in (gram.cka, gram.sqrt_cka, gram.fidelity, gram.nbs, gram.bures_distance)
 }
 FUNCTIONS |= {
     "gram.rbf": lambda x, y: gram.cka(gram.rbf(x), gram.center(y @ y.T)),
     "procrustes_loss": objectives.procrustes_loss,
-    "alignment_loss": lambda x, y: objectives.alignment_loss(
-        [x, x**2], [y, y**3], measure="nbs", weights=[1, 3]
-    ),
+    "alignment_loss": lambda x, y: objectives.alignment_loss([x, x**2], [y, y**3], measure="nbs", weights=[1, 3]),
     "redundancy_loss": lambda x, y: objectives.redundancy_loss([x, y, x**2], measure="debiased_cka"),
     "pairwise cka": all_pairs("cka"),
     "pairwise nbs": all_pairs("nbs", method="polar"),
@@ -55,16 +52,12 @@ def test_both_modes_under_every_transformation(name, x64):
     point, direction = point_and_direction(9, (4, 12))
 
     def f(x, y):
-        step = jax.checkpoint(
-            lambda total, x: (total + jax.vmap(FUNCTIONS[name], (0, None))(x, y).sum(), None)
-        )
+        step = jax.checkpoint(lambda total, x: (total + jax.vmap(FUNCTIONS[name], (0, None))(x, y).sum(), None))
         return jax.lax.scan(step, 0.0, x[None, None])[0]
 
     plain = jax.jit(FUNCTIONS[name])
     slope = difference(plain, point, direction)
-    (value, forward), backward = jax.jit(lambda p, d: (jax.jvp(f, p, d), jax.grad(f, (0, 1))(*p)))(
-        point, direction
-    )
+    (value, forward), backward = jax.jit(lambda p, d: (jax.jvp(f, p, d), jax.grad(f, (0, 1))(*p)))(point, direction)
     close(value, plain(*point), 1e-12, 1e-12)
     close(forward, slope, 1e-7, 1e-6)
     close(sum(np.vdot(g, d) for g, d in zip(backward, direction, strict=True)), slope, 1e-7, 1e-6)
@@ -105,17 +98,12 @@ def test_sqrt_cka_refuses_a_second_derivative():
 @pytest.mark.parametrize("widths", [(5, 8), (30, 40)])
 def test_kernels_and_features_give_one_gradient(widths):
     x, y = related(16, widths)
-    assert (
-        relative(jax.jit(jax.grad(FUNCTIONS["gram.nbs"]))(x, y), np.asarray(jax.grad(jaxsim.nbs)(x, y)))
-        < 1e-4
-    )
+    assert relative(jax.jit(jax.grad(FUNCTIONS["gram.nbs"]))(x, y), np.asarray(jax.grad(jaxsim.nbs)(x, y))) < 1e-4
 
 
 def test_small_tiles_give_the_same_gradient():
     x, y = related(90, (100, 120))
-    gradients = [
-        jax.jit(jax.grad(all_pairs("debiased_cka", memory_limit=limit)))(x, y) for limit in (None, 3 << 20)
-    ]
+    gradients = [jax.jit(jax.grad(all_pairs("debiased_cka", memory_limit=limit)))(x, y) for limit in (None, 3 << 20)]
     assert relative(gradients[1], np.asarray(gradients[0])) < 1e-5
 
 

@@ -38,9 +38,7 @@ def sharded(tree, kind, shape=(4,)):
 )
 def test_pairwise_gathers_no_activations(name, kind):
     arguments = sharded((A[:3], A[3:], MASK), kind)
-    compiled = (
-        jax.jit(lambda a, b, mask: jaxsim.pairwise(a, b, measure=name, mask=mask)).lower(*arguments).compile()
-    )
+    compiled = jax.jit(lambda a, b, mask: jaxsim.pairwise(a, b, measure=name, mask=mask)).lower(*arguments).compile()
     counted = [x[MASK] for x in A]
     close(compiled(*arguments), reference.matrix(getattr(reference, name), counted[:3], counted[3:]))
     for shape in re.findall(r"= f32\[([\d,]+)\]\S* all-gather", compiled.as_text()):
@@ -96,24 +94,14 @@ LOSSES = {
     "cka": partial(objectives.cka_loss, debiased=True),
     "procrustes": objectives.procrustes_loss,
     "nbs": objectives.nbs_loss,
-    "alignment": lambda x, y, **options: objectives.alignment_loss(
-        [x, x**2], [y, y], measure="nbs", **options
-    ),
+    "alignment": lambda x, y, **options: objectives.alignment_loss([x, x**2], [y, y], measure="nbs", **options),
     "redundancy": lambda x, y, **options: objectives.redundancy_loss([x, x**2, y], **options),
 }
 
 
 @pytest.mark.parametrize(
     "name, n",
-    [
-        ("cka", 48),
-        ("cka", 8),
-        ("procrustes", 48),
-        ("nbs", 8),
-        ("alignment", 48),
-        ("alignment", 8),
-        ("redundancy", 48),
-    ],
+    [("cka", 48), ("cka", 8), ("procrustes", 48), ("nbs", 8), ("alignment", 48), ("alignment", 8), ("redundancy", 48)],
 )
 def test_axis_name_gives_the_one_device_gradient(name, n):
     (x, y), w, mask = related(n, (9, 10)), normal(9, 5), np.arange(n) >= n // 4
@@ -124,9 +112,7 @@ def test_axis_name_gives_the_one_device_gradient(name, n):
 
     value, gradient = jax.jit(partial(step, axis=None))(w, x, y, mask)
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
-    mapped = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(P(), *[P("data")] * 3), out_specs=P()))(
-        w, x, y, mask
-    )
+    mapped = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=(P(), *[P("data")] * 3), out_specs=P()))(w, x, y, mask)
     split = jax.pmap(step, "data", in_axes=(None, 0, 0, 0))(
         w, *(z.reshape(4, n // 4, *z.shape[1:]) for z in (x, y, mask))
     )
@@ -139,7 +125,8 @@ WORKER = """
 import sys, jax, numpy as np
 jax.config.update("jax_num_cpu_devices", 2)
 rank = int(sys.argv[2])
-jax.distributed.initialize(sys.argv[1], 2, rank, coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate")
+options = dict(coordinator_bind_address=sys.argv[1], cluster_detection_method="deactivate")
+jax.distributed.initialize(sys.argv[1], 2, rank, **options)
 import jaxsim
 sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
 a = [jax.make_array_from_process_local_data(sharding, np.split(x, 2)[rank]) for x in np.load(sys.argv[3])]
@@ -153,9 +140,7 @@ def test_two_processes(tmp_path):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     np.save(tmp_path / "a.npy", A[1:])
     command = [sys.executable, "-c", WORKER, address]
-    workers = [
-        subprocess.Popen([*command, str(i), tmp_path / "a.npy", tmp_path / f"{i}.npy"]) for i in range(2)
-    ]
+    workers = [subprocess.Popen([*command, str(i), tmp_path / "a.npy", tmp_path / f"{i}.npy"]) for i in range(2)]
     try:
         assert [worker.wait(timeout=180) for worker in workers] == [0, 0]
     finally:

@@ -140,11 +140,7 @@ def test_memory_stays_under_the_limit(name, n, widths, mebibytes):
 
 @pytest.mark.parametrize(
     "name, n, d, layers, mebibytes",
-    [
-        ("debiased_cka", 2048, 256, 6, 192),
-        ("nbs", 256, 256, 12, 64),
-        ("cka", 4096, 64, 8, 128),
-    ],
+    [("debiased_cka", 2048, 256, 6, 192), ("nbs", 256, 256, 12, 64), ("cka", 4096, 64, 8, 128)],
 )
 def test_the_backward_pass_stays_under_the_limit(name, n, d, layers, mebibytes):
     options = dict(measure=name, memory_limit=mebibytes << 20)
@@ -162,15 +158,11 @@ def test_the_backward_pass_stays_under_the_limit(name, n, d, layers, mebibytes):
 
 def test_a_gradient_larger_than_the_limit_is_reported():
     with pytest.warns(UserWarning, match="keeps a few copies of the layers"):
-        jax.eval_shape(
-            jax.grad(lambda a: objectives.redundancy_loss(a, memory_limit=2**24)), shapes(4096, [256] * 8)
-        )
+        jax.eval_shape(jax.grad(lambda a: objectives.redundancy_loss(a, memory_limit=2**24)), shapes(4096, [256] * 8))
 
 
 def test_a_job_that_cannot_fit_is_refused_while_tracing():
     with pytest.raises(ValueError, match="needs about .* but memory_limit allows 1.0 MiB"):
-        jax.eval_shape(
-            lambda a: jaxsim.pairwise(a, measure="nbs", memory_limit=2**20), shapes(4096, [4096] * 2)
-        )
-    with pytest.raises(ValueError, match="rbf_cka of 2 layers with 200,000 samples"):
+        jax.eval_shape(lambda a: jaxsim.pairwise(a, measure="nbs", memory_limit=2**20), shapes(4096, [4096] * 2))
+    with pytest.raises(ValueError, match="rbf_cka with 200,000 samples"):
         jaxsim.rbf_cka(normal(200_000, 2), normal(200_000, 2))

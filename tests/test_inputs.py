@@ -39,13 +39,15 @@ def test_positions_with_a_mask(reduce):
     assert np.isnan(rows[~counted]).all()
 
 
+@pytest.mark.parametrize("reduce, position", [("first", 0), ("last", -1)])
+def test_one_position_without_a_mask(reduce, position):
+    close(jaxsim.pool(TOKENS[0], reduce=reduce), TOKENS[0][:, position])
+
+
 def test_flatten_vectors_and_sample_masks():
     close(jaxsim.cka(TOKENS[0], Y[:, 0]), reference.cka(TOKENS[0], Y[:, 0]))
     keep = np.arange(12) > 2
-    close(
-        jaxsim.cka(*TOKENS, mask=keep, reduce="tokens"),
-        reference.cka(*(z[keep].reshape(54, -1) for z in TOKENS)),
-    )
+    close(jaxsim.cka(*TOKENS, mask=keep, reduce="tokens"), reference.cka(*(z[keep].reshape(54, -1) for z in TOKENS)))
     close(jaxsim.cka(TOKENS[0], Y, mask=MASK, reduce="mean"), reference.cka(pooled(TOKENS[0], "mean"), Y[1:]))
 
 
@@ -80,11 +82,7 @@ def test_order(recwarn):
     assert jax.jit(jaxsim.pairwise)(dict(named)).rows == ("block1", "embed", "head")
     assert not recwarn
     lost = dict(sorted(named.items()))
-    for call in (
-        jaxsim.adjacent,
-        lambda a: jaxsim.paired(a, numbered),
-        lambda a: jaxsim.adjacent(jaxsim.pool(a)),
-    ):
+    for call in (jaxsim.adjacent, lambda a: jaxsim.paired(a, numbered), lambda a: jaxsim.adjacent(jaxsim.pool(a))):
         with pytest.warns(UserWarning, match="block1, embed, head.*OrderedDict") as caught:
             call(lost)
         assert caught[0].filename == __file__
@@ -94,20 +92,12 @@ def test_order(recwarn):
     "call, error, message",
     [
         (lambda: jaxsim.cka(X, Y[:5]), ValueError, r"y has shape \(5, 4\), so 5 samples, but x has 12"),
-        (
-            lambda: jaxsim.pairwise({"{u}": X, "v": Y[:5]}),
-            ValueError,
-            "layer 'v' of a .* layer '{u}' of a has 12",
-        ),
+        (lambda: jaxsim.pairwise({"{u}": X, "v": Y[:5]}), ValueError, "layer 'v' of a .* layer '{u}' of a has 12"),
         (lambda: jaxsim.cka(X * 1j, Y), TypeError, "x is complex"),
         (lambda: jaxsim.cka(X.astype(str), Y), TypeError, "x must hold numbers"),
         (lambda: jaxsim.cka([X, X], Y), TypeError, "pairwise"),
         (lambda: jaxsim.cka(X[:, :0], Y), ValueError, "at least one sample and one feature"),
-        (
-            lambda: jaxsim.cka(*TOKENS, mask=MASK),
-            ValueError,
-            "ambiguous.*'tokens', 'mean', 'first' or 'last'",
-        ),
+        (lambda: jaxsim.cka(*TOKENS, mask=MASK), ValueError, "ambiguous.*'tokens', 'mean', 'first' or 'last'"),
         (lambda: jaxsim.cka(X, Y, mask=MASK[0]), ValueError, r"the mask has shape \(6,\)"),
         (lambda: jaxsim.cka(TOKENS[0], TOKENS[1][:, :3], reduce="tokens"), ValueError, "one tokeniser"),
         (lambda: jaxsim.cka(X, Y, reduce="max"), ValueError, "reduce must be one of"),

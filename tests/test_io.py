@@ -37,9 +37,7 @@ def test_formats(tmp_path, kind):
 
 def test_memory_maps_and_bfloat16(tmp_path):
     assert isinstance(load(saved(tmp_path, "") / "layer2.npy")["layer2"], np.memmap)
-    assert (
-        load(saved(tmp_path, ".safetensors", {"x": np.ones((3, 2), jnp.bfloat16)}))["x"].dtype == jnp.bfloat16
-    )
+    assert load(saved(tmp_path, ".safetensors", {"x": np.ones((3, 2), jnp.bfloat16)}))["x"].dtype == jnp.bfloat16
 
 
 def test_a_lost_order_warns_where_it_matters(tmp_path):

@@ -54,30 +54,20 @@ def test_notebooks(path, monkeypatch):
     monkeypatch.setenv("JAXSIM_QUICK", "1")
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=path.parent, timeout=900)
-    assert any(
-        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
-    )
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ()))
 
 
 @pytest.mark.slow
 def test_the_benchmark(tmp_path):
-    sections = "cka nbs losses methods presets wide tall neighbours permutations latency growth streaming sweep accuracy"
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks",
-        *sections.split(),
-        "--quick",
-        "--json",
-        tmp_path / "out.json",
-    ]
+    sections = (
+        "cka nbs losses methods presets wide tall neighbours permutations latency growth streaming sweep accuracy"
+    )
+    command = [sys.executable, "-m", "benchmarks", *sections.split(), "--quick", "--json", tmp_path / "out.json"]
     subprocess.run(command, cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert {row["section"] for row in rows} == set(sections.split())
     assert all(
-        row["error"] < 3e-5
-        for row in rows
-        if row.get("error") and row["section"] not in ("presets", "accuracy")
+        row["error"] < 3e-5 for row in rows if row.get("error") and row["section"] not in ("presets", "accuracy")
     )
 
 

@@ -25,9 +25,7 @@ def sets(model, n):
 def test_values(n):
     for a, b in (sets(GPT2, n), sets(BERT, n)):
         for name in ("cka", "debiased_cka"):
-            close(
-                jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), 1e-5, 0
-            )
+            close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), 1e-5, 0)
         expected = reference.matrix(reference.nbs, a, b)
         for method in ("auto", "eigh", "svd", "polar"):
             close(jaxsim.pairwise(a, b, measure="nbs", method=method), expected, 3e-5, 0)
@@ -46,17 +44,10 @@ def test_bounds_and_streaming():
     e = jaxsim.discrepancy(a, b).envelope
     assert np.diff([e.lower, e.tight_lower, e.nbs, e.tight_upper, e.upper], axis=0).min() > -1e-4
     assert np.all(e.sqrt_cka <= e.nbs + 1e-4) and e.rank_y.min() == 768
-    batches = (
-        dict(a=[x[i : i + 100] for x in a], b=[y[i : i + 100] for y in b]) for i in range(0, 2048, 100)
-    )
+    batches = (dict(a=[x[i : i + 100] for x in a], b=[y[i : i + 100] for y in b]) for i in range(0, 2048, 100))
     state = jaxsim.streaming.accumulate(batches)
     for name in ("cka", "nbs"):
-        close(
-            jaxsim.streaming.compute(state, measure=name),
-            reference.matrix(getattr(reference, name), a, b),
-            5e-5,
-            0,
-        )
+        close(jaxsim.streaming.compute(state, measure=name), reference.matrix(getattr(reference, name), a, b), 5e-5, 0)
 
 
 def test_influence_points_at_the_first_tokens():

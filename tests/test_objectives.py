@@ -40,9 +40,7 @@ def test_default_pairs(students, teachers, pairs):
 @pytest.mark.parametrize("measure", LOSSES)
 def test_named_pairs_and_weights(measure):
     students, teachers = {"s": X, "r": Y}, {"unused": X * np.nan, "t": LAYERS[2], "u": LAYERS[3]}
-    loss = objectives.alignment_loss(
-        students, teachers, measure=measure, pairs=[("r", "t"), (0, -1)], weights=[1, 3]
-    )
+    loss = objectives.alignment_loss(students, teachers, measure=measure, pairs=[("r", "t"), (0, -1)], weights=[1, 3])
     close(loss, (LOSSES[measure](Y, LAYERS[2]) + 3 * LOSSES[measure](X, LAYERS[3])) / 4)
 
 

@@ -42,9 +42,7 @@ def test_series(shape, lines):
 
 def test_envelope_draws_distinct_pairs():
     values = np.arange(9).reshape(3, 3) / 10
-    result = jaxsim.Discrepancy(
-        jaxsim.Envelope(values, values + 0.1, *[values] * 7), NAMES, NAMES, 1, 0, True
-    )
+    result = jaxsim.Discrepancy(jaxsim.Envelope(values, values + 0.1, *[values] * 7), NAMES, NAMES, 1, 0, True)
     close(plot.envelope(result).collections[0].get_offsets(), [[0.1, 0.2], [0.2, 0.3], [0.5, 0.6]])
 
 

@@ -50,9 +50,7 @@ def test_sequences_move_whole_and_keep_their_mask():
     assert stats.permutation_test(*TOKENS, key=KEY, mask=MASK, reduce="tokens").p_value < 0.01
     with pytest.warns(UserWarning, match="little power"):
         assert (
-            stats.permutation_test(
-                *TOKENS, key=KEY, mask=MASK * (np.arange(20) < 5)[:, None], reduce="tokens"
-            ).p_value
+            stats.permutation_test(*TOKENS, key=KEY, mask=MASK * (np.arange(20) < 5)[:, None], reduce="tokens").p_value
             == 1
         )
 
@@ -89,12 +87,7 @@ def test_sequences_are_left_out_whole():
     found = stats.influence(*TOKENS, mask=MASK, reduce="tokens")
     close(found[MASK.any(axis=1)], changes(reference.cka, x, y, units))
     assert np.isnan(found[::5]).all()
-    close(
-        stats.interval(*TOKENS, mask=MASK, reduce="tokens").standard_error,
-        standard_error(x, y, units),
-        0,
-        1e-4,
-    )
+    close(stats.interval(*TOKENS, mask=MASK, reduce="tokens").standard_error, standard_error(x, y, units), 0, 1e-4)
 
 
 def standard_error(x, y, units):
@@ -108,11 +101,7 @@ def standard_error(x, y, units):
 def test_interval_is_the_corrected_jackknife():
     for y in (Y, normal(30, 40, seed=3)):
         value, error = reference.debiased_cka(X, y), standard_error(X, y, np.arange(30))
-        close(
-            stats.interval(X, y, level=0.9),
-            [value, value - 1.644854 * error, value + 1.644854 * error, error],
-            1e-5,
-        )
+        close(stats.interval(X, y, level=0.9), [value, value - 1.644854 * error, value + 1.644854 * error, error], 1e-5)
 
 
 @pytest.mark.parametrize("f", [stats.interval, stats.influence])

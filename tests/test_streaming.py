@@ -20,14 +20,10 @@ A, B = LAYERS[:3], LAYERS[3:]
 def stream(a, b=None, cuts=(32, 64), **options):
     edges = [0, *cuts, len(a[0])]
     parts = [slice(*edge) for edge in zip(edges, edges[1:], strict=False)]
-    return streaming.accumulate(
-        (dict(a=[x[p] for x in a], b=b and [y[p] for y in b]) for p in parts), **options
-    )
+    return streaming.accumulate((dict(a=[x[p] for x in a], b=b and [y[p] for y in b]) for p in parts), **options)
 
 
-@pytest.mark.parametrize(
-    "name", ["cka", "cka_chance", "sqrt_cka", "nbs", "shape_distance", "procrustes_distance"]
-)
+@pytest.mark.parametrize("name", ["cka", "cka_chance", "sqrt_cka", "nbs", "shape_distance", "procrustes_distance"])
 def test_exact_equals_one_batch(name):
     state = stream(A, B, cuts=(1, 2, 32, 64))
     assert state.count == 66
@@ -65,9 +61,7 @@ def test_scales_offsets_and_undefined_layers():
 
 def test_merge_laws():
     empty = streaming.init(A, B)
-    p, q, r = (
-        streaming.update(empty, [x[i::3] + i for x in A], [y[i::3] * (i + 1) for y in B]) for i in range(3)
-    )
+    p, q, r = (streaming.update(empty, [x[i::3] + i for x in A], [y[i::3] * (i + 1) for y in B]) for i in range(3))
     chex.assert_trees_all_equal(streaming.merge(empty, p), p, streaming.merge(p, empty))
     left, right = streaming.merge(streaming.merge(p, q), r), streaming.merge(p, streaming.merge(r, q))
     close(streaming.compute(left), np.asarray(streaming.compute(right)))
@@ -98,9 +92,7 @@ def test_a_million_sorted_rows_inside_jit():
     def step(state, batch):
         return streaming.update(state, {"z": batch[0], "y": batch[1]}), None
 
-    state, _ = jax.lax.scan(
-        step, streaming.init({"y": y, "z": x}), (x.reshape(-1, 32, 4), y.reshape(-1, 32, 3))
-    )
+    state, _ = jax.lax.scan(step, streaming.init({"y": y, "z": x}), (x.reshape(-1, 32, 4), y.reshape(-1, 32, 3)))
     assert state.count == 1_000_000
     for name in ("cka", "nbs"):
         close(streaming.compute(state, measure=name).values[0, 1], getattr(reference, name)(x, y), 1e-6, 0)
@@ -110,9 +102,7 @@ def test_a_hard_spectrum():
     a, b = synthetic(1024, [128] * 3), synthetic(1024, [128] * 2, seed=1)
     state = stream(a, b, cuts=range(128, 1024, 128))
     for name in ("cka", "nbs", "sqrt_cka"):
-        close(
-            streaming.compute(state, measure=name), reference.matrix(getattr(reference, name), a, b), 5e-5, 0
-        )
+        close(streaming.compute(state, measure=name), reference.matrix(getattr(reference, name), a, b), 5e-5, 0)
 
 
 def test_a_state_restored_by_orbax_goes_on(tmp_path):

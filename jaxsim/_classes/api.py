@@ -101,9 +101,7 @@ def label_order(
     return _for_sizes(found.order, k)
 
 
-def participation_ratio(
-    z: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
-) -> Scalar:
+def participation_ratio(z: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1) -> Scalar:
     """(tr K)² / ‖K‖² of the centred layer: how many directions hold its variance, from 1 to its rank.
 
     It has the invariances, the NaN cases and the cost of `cka`.
@@ -114,9 +112,7 @@ def participation_ratio(
     return participation_ratios(gather_inputs([one_layer(z, "z")], mask, reduce, feature_axis))[0]
 
 
-def _labelled(
-    z: Any, labels: Any, num_classes: int | None, *rows: Any, shift: bool = False
-) -> tuple[Inputs, Labels]:
+def _labelled(z: Any, labels: Any, num_classes: int | None, *rows: Any, shift: bool = False) -> tuple[Inputs, Labels]:
     layer = one_layer(z, "z")
     inputs = gather_inputs([layer], *rows, shift=shift)
     return inputs, as_labels(labels, num_classes, layer, inputs)

@@ -31,9 +31,7 @@ class Neighbourhoods(NamedTuple):
     chance: Float[Array, " k"]
 
 
-def _over_layers(
-    f: Callable[[Array, Classes], Any], inputs: Inputs, labels: Labels, raw: bool
-) -> tuple[Any, Classes]:
+def _over_layers(f: Callable[[Array, Classes], Any], inputs: Inputs, labels: Labels, raw: bool) -> tuple[Any, Classes]:
     (parts,), keep = inputs.rows(keep_offset=raw)
     n, widths = parts[0].shape[1], widths_of(parts)
     classes, buckets = Classes.of(labels, Counted(keep, n, Devices())), buckets_of(widths, 2 * n * n, n)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -17,16 +16,16 @@ from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.rows import Reduce
 from jaxsim._measures.bures import NBS
 from jaxsim._measures.cka import CKA
-from jaxsim._results import is_plain, number, static, table
+from jaxsim._results import is_plain, number, pytree, table
 
 
-@jax.tree_util.register_dataclass
+@pytree("names", "k")
 @dataclass(frozen=True, repr=False, eq=False)
 class Profile:
     """The class measures of each layer. Entry i of an adjacent measure joins layers i and i + 1."""
 
-    names: tuple[str, ...] = static()
-    k: tuple[int, ...] = static()
+    names: tuple[str, ...]
+    k: tuple[int, ...]
     adjacent_cka: Float[Array, " layers-1"]
     adjacent_nbs: Float[Array, " layers-1"]
     fisher_ratio: Float[Array, " layers"]
@@ -54,12 +53,7 @@ class Profile:
         if not is_plain(self.fisher_ratio, 1):
             return f"Profile(names={self.names}, k={self.k})"
         columns, k = self._columns(), self.k[len(self.k) // 2]
-        shown = {
-            "CKA": "adjacent_cka",
-            "NBS": "adjacent_nbs",
-            "Fisher": "fisher_ratio",
-            "cosine": "cosine_separation",
-        }
+        shown = {"CKA": "adjacent_cka", "NBS": "adjacent_nbs", "Fisher": "fisher_ratio", "cosine": "cosine_separation"}
         shown |= {"PR": "participation_ratio", f"LLE({k})": f"label_entropy({k})"}
         shown |= {f"Order({size})": f"label_order({size})" for size in self.k}
         cells = [[number(columns[name][i]) for name in shown.values()] for i in range(len(self.names))]

@@ -42,9 +42,7 @@ def fisher(z: Float[Array, "n d"], classes: Classes) -> Float[Array, ""]:
     means, spreads = classes.scatter(x * root(divide(classes.counted.count.astype(x.dtype), sum_squares(x))))
     present = classes.sizes > 0
     count = jnp.maximum(present.sum(), 2).astype(x.dtype)
-    between = (
-        sum_squares(jnp.where(present[:, None], means - means.sum(axis=0)[None] / count, 0)) * 2 / (count - 1)
-    )
+    between = sum_squares(jnp.where(present[:, None], means - means.sum(axis=0)[None] / count, 0)) * 2 / (count - 1)
     within = divide(spreads, classes.sizes.astype(x.dtype)).sum() * 2 / count
     # In logarithms, since the derivative of a quotient would square the floor.
     ratio = between * jnp.exp(-jnp.log(jnp.maximum(within, 1e-20)))

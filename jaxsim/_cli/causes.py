@@ -11,10 +11,7 @@ from jaxsim._inputs.layers import one_layer
 from jaxsim._measures.base import Measure
 from jaxsim._sets import pairwise
 
-_KERNELS = {
-    "debiased_cka": "its U-centred kernel vanishes",
-    "rbf_cka": "the median distance of its rows is 0",
-}
+_KERNELS = {"debiased_cka": "its U-centred kernel vanishes", "rbf_cka": "the median distance of its rows is 0"}
 
 
 def cause(count: int, finite: bool, constant: bool, measure: Measure) -> str | None:
@@ -28,9 +25,7 @@ def cause(count: int, finite: bool, constant: bool, measure: Measure) -> str | N
 def cause_in_array(x: Any, rows: dict[str, Any], measure: Measure) -> str | None:
     ((pooled,),), keep = gather_inputs([one_layer(x, "x")], **rows).rows()
     counted = np.asarray(pooled[0] if keep is None else pooled[0][keep])
-    found = cause(
-        len(counted), bool(np.isfinite(counted).all()), bool((counted == counted[:1]).all()), measure
-    )
+    found = cause(len(counted), bool(np.isfinite(counted).all()), bool((counted == counted[:1]).all()), measure)
     if found is None and np.isnan(pairwise([x], measure=measure.name, **rows).values[0, 0]):
         return _KERNELS.get(measure.name)
     return found

@@ -19,7 +19,7 @@ from jaxsim._measures.base import Measure
 from jaxsim._measures.registry import resolve
 from jaxsim._results import LayerMatrix, number, table
 from jaxsim._sets import pairwise
-from jaxsim._stats.permutation import PairwisePermutationTest, permutation_keys, permuted_scores, summarise
+from jaxsim._stats.permutation import PairwisePermutationTest, pairwise_test, permutation_keys, permuted_scores
 
 _HIGH_CHANCE = 0.1
 _ALPHA = 0.05
@@ -27,9 +27,7 @@ _ALPHA = 0.05
 
 def compare(arguments: Namespace) -> None:
     check_outputs(arguments)
-    options = {
-        name: value for name in ("method", "bandwidth") if (value := getattr(arguments, name)) is not None
-    }
+    options = {name: value for name in ("method", "bandwidth") if (value := getattr(arguments, name)) is not None}
     measure, rows = resolve(arguments.measure, options), row_options(arguments)
     paths, sets = [arguments.a], [read_layers(arguments.a, arguments.layers, arguments.layer_axis)]
     if arguments.b or arguments.layers_b:
@@ -48,44 +46,26 @@ def compare(arguments: Namespace) -> None:
     test = _tested(sets, rows, measure, arguments) if arguments.permutations else None
     _print(result, chance, test)
     if state is not None and not state.spec.exact:
-        print(
-            f"Minibatch estimate from batches of {batch}; {state.skipped} rows in batches under 4 were left out."
-        )
+        print(f"Minibatch estimate from batches of {batch}; {state.skipped} rows in batches under 4 were left out.")
 
     undefined = {}
     for side, (path, layers) in enumerate(zip(paths, sets, strict=True)):
-        suspects = [
-            name for name, bad in zip(layers, np.isnan(result).all(axis=1 - side), strict=True) if bad
-        ]
+        undefined_cells = np.isnan(np.asarray(result)).swapaxes(0, side)
+        suspects = [name for name, cells in zip(layers, undefined_cells, strict=True) if cells.all()]
         if state is None:
             causes = [(name, cause_in_array(layers[name], rows, measure)) for name in suspects]
         else:
             causes = [found for found in causes_in_state(state, side, measure) if found[0] in suspects]
         undefined["ab"[side]] = report(path, causes)
 
-    record = {
-        "command": "compare",
-        "measure": measure.name,
-        "measure_options": options,
-        "a": paths[0],
-        "b": paths[-1],
-    }
+    record = {"command": "compare", "measure": measure.name, "measure_options": options, "a": paths[0], "b": paths[-1]}
     record |= {"rows": result.rows, "columns": result.columns, "values": result.values, "chance": chance}
-    record |= {
-        "undefined": undefined,
-        "streamed": state and {"estimator": state.spec.estimator, "batch_size": batch},
-    }
+    record |= {"undefined": undefined, "streamed": state and {"estimator": state.spec.estimator, "batch_size": batch}}
     if test is not None:
         fields = {
-            name: value
-            for name, value in vars(test).items()
-            if name not in ("value", "rows", "columns", "measure")
+            name: value for name, value in vars(test).items() if name not in ("value", "rows", "columns", "measure")
         }
-        record["permutation_test"] = {
-            "permutations": arguments.permutations,
-            "seed": arguments.seed,
-            **fields,
-        }
+        record["permutation_test"] = {"permutations": arguments.permutations, "seed": arguments.seed, **fields}
     write_outputs(arguments, record, lambda: plot.heatmap(test or result, alpha=_ALPHA).figure)
 
 
@@ -98,23 +78,16 @@ def _batch_size(arguments: Namespace, sets: list[Any], rows: dict[str, Any], mea
         raise ValueError("--permutations and rbf_cka need all samples at once. Leave out --batch-size.")
     if arguments.batch_size or whole or measure.unbiased:
         return arguments.batch_size
-    limit, size = (
-        arguments.memory_limit or DEFAULT_LIMIT,
-        4 * sum(x.size for x in jax.tree.leaves(inputs.sides)),
-    )
+    limit, size = (arguments.memory_limit or DEFAULT_LIMIT, 4 * sum(x.size for x in jax.tree.leaves(inputs.sides)))
     widths = [[inputs.layout.width(shape) for shape in layers.shapes] for layers in checked]
     own = sum(width**2 for side in widths for width in side)
-    moments = 8 * (
-        own + (math.prod(map(sum, widths)) if len(sets) == 2 else (sum(widths[0]) ** 2 - own) // 2)
-    )
+    moments = 8 * (own + (math.prod(map(sum, widths)) if len(sets) == 2 else (sum(widths[0]) ** 2 - own) // 2))
     if size <= limit or moments > min(size, arguments.memory_limit or size):
         return None
     return 2 ** int(math.log2(max(1, inputs.sequences * limit / (8 * size))))
 
 
-def _streamed(
-    sets: list[Any], rows: dict[str, Any], size: int, measure: Measure, limit: int | None
-) -> streaming.State:
+def _streamed(sets: list[Any], rows: dict[str, Any], size: int, measure: Measure, limit: int | None) -> streaming.State:
     inputs = checked_inputs(layer_sets(None, a=sets[0]), **rows)
     sources = dict(zip("ab", sets, strict=False), mask=inputs.mask)
     starts = range(0, inputs.sequences, size)
@@ -123,9 +96,7 @@ def _streamed(
     return streaming.accumulate(batches, estimator="minibatch" if measure.unbiased else "exact", **options)
 
 
-def _tested(
-    sets: list[Any], rows: dict[str, Any], measure: Measure, arguments: Namespace
-) -> PairwisePermutationTest:
+def _tested(sets: list[Any], rows: dict[str, Any], measure: Measure, arguments: Namespace) -> PairwisePermutationTest:
     """`stats.pairwise_permutation_test`, a few permutations at a time so that a long run shows progress."""
     a, b = both = layer_sets(None, a=sets[0], b=sets[-1])
     inputs = jax.device_put(gather_inputs(both, **rows))
@@ -138,23 +109,19 @@ def _tested(
             )
             pieces.append(scores[bool(pieces) : 1 + len(keys) - at].block_until_ready())
             bar.update(min(size, len(keys) - at))
-    return PairwisePermutationTest(
-        *summarise(jnp.concatenate(pieces), measure.distance), a.names, b.names, measure.name
-    )
+    return pairwise_test(jnp.concatenate(pieces), measure, a.names, b.names)
 
 
 def _print(result: LayerMatrix, chance: np.ndarray | None, test: PairwisePermutationTest | None) -> None:
-    cells, notes = np.vectorize(number, otypes=[object])(np.asarray(result)), []
+    cells, notes = np.array([list(map(number, row)) for row in np.asarray(result)], object), []
     if chance is not None and np.any(chance > _HIGH_CHANCE):
-        cells += np.vectorize(" ({:.2f})".format, otypes=[object])(chance)
+        cells += np.array([[f" ({level:.2f})" for level in row] for row in chance], object)
         notes.append(
             "In brackets: the chance level, which shuffled samples would score. --measure debiased_cka removes it."
         )
     if test is not None:
         at_chance = np.asarray(test.adjusted_p_value) > _ALPHA
         cells += np.where(at_chance, " ~", "  ").astype(object)
-        notes.append(
-            f"~ not above chance (family-wise p > {_ALPHA}): {at_chance.sum()} of {at_chance.size} cells.\n"
-        )
+        notes.append(f"~ not above chance (family-wise p > {_ALPHA}): {at_chance.sum()} of {at_chance.size} cells.\n")
         notes.append(repr(LayerMatrix(test.adjusted_p_value, test.rows, test.columns, "family-wise p")))
     print(table(result.rows, result.columns, cells.tolist(), result.measure), *notes, sep="\n")

@@ -29,9 +29,7 @@ def demo(arguments: Namespace) -> None:
         weights = _train(jax.random.key(seed), (64, *widths, 10), images[train], labels[train])
         networks[name] = _activations(weights, images[test])
         accuracy = np.mean(networks[name]["logits"].argmax(axis=1) == labels[test])
-        print(
-            f"{name}: {len(widths)} hidden layers of {widths[0]} units, {accuracy:.1%} right on {len(test)} unseen digits"
-        )
+        print(f"{name}: {len(widths)} layers of {widths[0]} units, {accuracy:.1%} right on {len(test)} unseen digits")
     for measure in ("cka", "nbs"):
         result, path = (
             pairwise(networks["deep"], networks["wide"], measure=measure),
@@ -57,15 +55,10 @@ def _train(key: Array, widths: tuple[int, ...], x: Float[Array, "n d"], labels: 
 
     optimiser, initialise = optax.adam(3e-3), jax.nn.initializers.he_normal()
     keys = jax.random.split(key, len(widths) - 1)
-    weights = [
-        (initialise(k, shape), jnp.zeros(shape[1]))
-        for k, shape in zip(keys, consecutive(widths), strict=True)
-    ]
+    weights = [(initialise(k, shape), jnp.zeros(shape[1])) for k, shape in zip(keys, consecutive(widths), strict=True)]
 
     def loss(weights: Weights) -> Array:
-        return optax.softmax_cross_entropy_with_integer_labels(
-            _activations(weights, x)["logits"], labels
-        ).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(_activations(weights, x)["logits"], labels).mean()
 
     def step(_: int, state: tuple[Any, Any]) -> tuple[Any, Any]:
         updates, moments = optimiser.update(jax.grad(loss)(state[0]), state[1])

@@ -73,9 +73,7 @@ def check_outputs(arguments: Namespace) -> None:
 
 def write_outputs(arguments: Namespace, result: dict[str, Any], draw: Callable[[], Any]) -> None:
     """Write both files in full before either replaces an existing one."""
-    options = {
-        name: getattr(arguments, name) for name in ("mask", "reduce", "feature_axis", "layer_axis", "layers")
-    }
+    options = {name: getattr(arguments, name) for name in ("mask", "reduce", "feature_axis", "layer_axis", "layers")}
     record = _plain({"format_version": FORMAT_VERSION, **result, "input_options": options})
     writers: dict[Path | None, Callable[[Path], Any]] = {
         arguments.json: lambda path: path.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n"),
@@ -86,9 +84,7 @@ def write_outputs(arguments: Namespace, result: dict[str, Any], draw: Callable[[
         for path, write in writers.items():
             if path is not None:
                 target = path.resolve()
-                drafts[target] = Path(
-                    folders.enter_context(tempfile.TemporaryDirectory(dir=target.parent)), path.name
-                )
+                drafts[target] = Path(folders.enter_context(tempfile.TemporaryDirectory(dir=target.parent)), path.name)
                 write(drafts[target])
         for path, draft in drafts.items():
             os.replace(draft, path)

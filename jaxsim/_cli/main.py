@@ -35,18 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
     add = shared.add_argument
     add("--layers", nargs="+", metavar="NAME", help="names or shell patterns of the layers to use, in order")
-    add(
-        "--mask",
-        type=Path,
-        metavar="FILE",
-        help="an array with an entry a sample or a position; above 0 counts",
-    )
-    add(
-        "--reduce",
-        choices=get_args(Reduce),
-        default="flatten",
-        help="what becomes of positions (default: flatten)",
-    )
+    add("--mask", type=Path, metavar="FILE", help="an array with an entry a sample or a position; above 0 counts")
+    add("--reduce", choices=get_args(Reduce), default="flatten", help="what becomes of positions (default: flatten)")
     add("--feature-axis", type=int, default=-1, metavar="AXIS", help="1 for NCHW (default: -1)")
     add("--layer-axis", type=int, metavar="AXIS", help="for a file that holds one stack of layers")
     add("--json", type=Path, metavar="FILE", help="write the result as JSON")
@@ -55,9 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxsim", description="Compare neural representations.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser(
-        "compare", parents=[shared], help="score every layer of A against every layer of B"
-    )
+    command = commands.add_parser("compare", parents=[shared], help="score every layer of A against every layer of B")
     command.set_defaults(run=compare)
     add = command.add_argument
     add("a", type=Path, metavar="A", help=_FILES)
@@ -67,40 +55,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--method", choices=get_args(Method), help="the solver for nbs and the distances")
     add("--bandwidth", type=float, help="for rbf_cka")
     add("--memory-limit", type=size, metavar="SIZE", help="working memory, such as 512MiB (default: 1GiB)")
-    add(
-        "--batch-size",
-        type=count,
-        metavar="N",
-        help="stream N samples at a time; larger files stream by themselves",
-    )
+    add("--batch-size", type=count, metavar="N", help="stream N samples at a time; larger files stream by themselves")
     add("--permutations", type=count, metavar="N", help="test each cell against N shuffles of the samples")
     add("--seed", type=int, default=0, help="for the shuffles (default: 0)")
 
-    command = commands.add_parser(
-        "profile", parents=[shared], help="measure the class structure of each layer"
-    )
+    command = commands.add_parser("profile", parents=[shared], help="measure the class structure of each layer")
     command.set_defaults(run=profile)
     add = command.add_argument
     add("a", type=Path, metavar="A", help=_FILES)
-    add(
-        "--labels",
-        type=Path,
-        required=True,
-        metavar="FILE",
-        help="an array file, or UTF-8 text with a label a line",
-    )
-    add(
-        "--k",
-        "-k",
-        type=int,
-        nargs="+",
-        default=[4, 8, 16, 32, 64],
-        help="neighbours (default: 4 8 16 32 64)",
-    )
+    add("--labels", type=Path, required=True, metavar="FILE", help="an array file, or UTF-8 text with a label a line")
+    add("--k", "-k", type=int, nargs="+", default=[4, 8, 16, 32, 64], help="neighbours (default: 4 8 16 32 64)")
 
-    command = commands.add_parser(
-        "demo", help="train two small networks on handwritten digits, and compare them"
-    )
+    command = commands.add_parser("demo", help="train two small networks on handwritten digits, and compare them")
     command.set_defaults(run=demo)
     command.add_argument(
         "--output",

@@ -22,9 +22,7 @@ def profile(arguments: Namespace) -> None:
     print("CKA and NBS are with the layer before. PR is the participation ratio.")
     print("LLE at chance:", ", ".join(f"{number(value)} (k = {k})" for k, value in chances.items()))
     if too_large := [k for k, value in chances.items() if np.isnan(value)]:
-        warn(
-            f"k = {', '.join(map(str, too_large))} is undefined (NaN): k must be below the number of samples."
-        )
+        warn(f"k = {', '.join(map(str, too_large))} is undefined (NaN): k must be below the number of samples.")
     parallel = "its rows all point the same way, or no class has two samples"
     suspects = [name for name, bad in zip(layers, np.isnan(result.cosine_separation), strict=True) if bad]
     undefined = report(

@@ -35,9 +35,7 @@ class Counted:
             return jnp.int32(self.samples * self.devices.shards)
         return self.devices.sum(self.keep.sum(dtype=jnp.int32))
 
-    def zero_others(
-        self, x: Float[Array, "rows features"], rows: Cut = whole
-    ) -> Float[Array, "rows features"]:
+    def zero_others(self, x: Float[Array, "rows features"], rows: Cut = whole) -> Float[Array, "rows features"]:
         return x if self.keep is None else jnp.where(rows(self.keep, 0)[:, None], x, 0)
 
 
@@ -124,9 +122,7 @@ def moments(x: Float[Array, "n d"], counted: Counted) -> tuple[Array, Array, Arr
 
 
 def _origin(row: Callable[[Any], Array], counted: Counted) -> Float[Array, " d"]:
-    first, present = (
-        (0, jnp.bool(True)) if counted.keep is None else (counted.keep.argmax(), counted.keep.any())
-    )
+    first, present = (0, jnp.bool(True)) if counted.keep is None else (counted.keep.argmax(), counted.keep.any())
     return counted.devices.first(jnp.where(present, lax.stop_gradient(row(first)), 0), present)
 
 

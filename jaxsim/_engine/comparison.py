@@ -30,22 +30,14 @@ Route = tuple[Callable[[Order], Float[Array, " pairs"]], list[Array], list[Array
 def sides_of(rows: Rows, devices: Devices, plan: Plan) -> list[Side]:
     counted = Counted(rows.keep, rows.sides[0][0].shape[1], devices)
     dtype = compute_dtype(*jax.tree.leaves(rows.sides))
-    return [
-        Side.of(parts, b, counted, dtype, plan) for parts, b in zip(rows.sides, plan.buckets, strict=True)
-    ]
+    return [Side.of(parts, b, counted, dtype, plan) for parts, b in zip(rows.sides, plan.buckets, strict=True)]
 
 
 class Comparison:
     """Prepared layers, ready to give the sums of their pairs. The compiler drops what a measure does not use."""
 
     def __init__(
-        self,
-        rows: Rows,
-        measure: Measure,
-        devices: Devices,
-        task: Task,
-        derivative: bool = False,
-        repeats: int = 1,
+        self, rows: Rows, measure: Measure, devices: Devices, task: Task, derivative: bool = False, repeats: int = 1
     ) -> None:
         self.pairs = all_pairs(sizes_of(rows)) if task.pairs is None else np.array(task.pairs, np.int32)
         self.job = replace(
@@ -91,11 +83,7 @@ class Comparison:
             products = matmul(diagonals[0], (diagonals[-1] if order is None else diagonals[-1][:, order]).T)
             return unbiased_core(core, self.devices.sum(products)[i, j], traces, self.count)
 
-        return (
-            cores,
-            [own_squares(side) for side in sides] if measure.needs_square else self.traces,
-            diagonals,
-        )
+        return (cores, [own_squares(side) for side in sides] if measure.needs_square else self.traces, diagonals)
 
     def _diagonals(self) -> list[Array]:
         return [side.norms() for side in self.sides] if self.plan.measure.unbiased else []

@@ -38,9 +38,7 @@ def prepared(side: Side, job: Job, measure: Measure) -> Side:
         factors = [factor(side.banks[i]) for i in wide]
         fields = [(f.stack, f.scale, f.finite, f.offset) for f in factors]
         stack, scale, finite, offset = map(jnp.concatenate, zip(*fields, strict=True))
-        banks.append(
-            prepare(replace(factors[0], scale=scale, finite=finite, offset=offset).holding(stack), True)
-        )
+        banks.append(prepare(replace(factors[0], scale=scale, finite=finite, offset=offset).holding(stack), True))
         members.append(sum((side.members[i] for i in wide), ()))
     return Side(tuple(banks), tuple(members))
 
@@ -100,9 +98,7 @@ def over_pairs(
     def step(chunk: Int[Array, "devices batch"]) -> Array:
         mine = chunk[devices.index]
         if devices.split:  # every device holds a share of every product, and receives the sums of its own
-            return measure.compare(
-                lax.psum_scatter(products(chunk.ravel()), devices.axis, tiled=True), traces[mine]
-            )
+            return measure.compare(lax.psum_scatter(products(chunk.ravel()), devices.axis, tiled=True), traces[mine])
         return measure.compare(products(mine), traces[mine])
 
     cores = loop(step, jnp.asarray(chunks))

@@ -19,9 +19,7 @@ from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import loop
 
 
-def custom_scores(
-    inputs: Inputs, f: Callable[..., Any], options: dict[str, Any], task: Task
-) -> Float[Array, "..."]:
+def custom_scores(inputs: Inputs, f: Callable[..., Any], options: dict[str, Any], task: Task) -> Float[Array, "..."]:
     """`scores` for any f(x, y). It need not be symmetric, so a set against itself does both triangles."""
     arrays = {name: x for name, x in options.items() if isinstance(x, jax.Array | np.ndarray)}
     static = tuple((name, x) for name, x in options.items() if name not in arrays)
@@ -29,9 +27,7 @@ def custom_scores(
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
-def _scores(
-    inputs: Inputs, arrays: dict[str, Array], f: Callable[..., Any], static: tuple, task: Task
-) -> Array:
+def _scores(inputs: Inputs, arrays: dict[str, Array], f: Callable[..., Any], static: tuple, task: Task) -> Array:
     def body(inputs: Inputs, arrays: dict[str, Array]) -> Array:
         rows = inputs.rows(keep_offset=True)
         options = {**dict(static), **arrays} | ({} if rows.keep is None else {"mask": rows.keep})

@@ -15,9 +15,7 @@ Cores = Callable[[Int[Array, " samples"] | None], Float[Array, " pairs"]]
 """The cores of all pairs, with the rows of the last side in a given order."""
 
 
-def kernel_cores(
-    sides: list[Side], pairs: np.ndarray, plan: Plan
-) -> tuple[Cores, list[Float[Array, " layers"]]]:
+def kernel_cores(sides: list[Side], pairs: np.ndarray, plan: Plan) -> tuple[Cores, list[Float[Array, " layers"]]]:
     """A function that gives the inner products of the pairs' kernels, and each kernel's with itself."""
     counted = sides[0].counted
     total = counted.devices.sum

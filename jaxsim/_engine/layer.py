@@ -83,9 +83,7 @@ class Layer:
         """The diagonal of the Gram matrix."""
 
         def of_block(i: Array) -> Array:
-            return fold(
-                lambda chunk: jnp.sum(self.window(self.rows, i, chunk) ** 2, axis=1), self.columns.count
-            )
+            return fold(lambda chunk: jnp.sum(self.window(self.rows, i, chunk) ** 2, axis=1), self.columns.count)
 
         return self.rows.join(loop(of_block, jnp.arange(self.rows.count)))
 

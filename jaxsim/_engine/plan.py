@@ -41,7 +41,7 @@ def make_plan(job: Job, measure: Measure, route: str | None = None) -> Plan:
     planners = {"tiles": _tiles, "cross": _cross, "kernels": _kernels}
     routes = [route] if route else sorted(_usable(job, measure), key=lambda name: _operations(job, name))
     plan = _first_that_fits([planners[name](job, measure, budget) for name in routes], budget)
-    what = f"{measure.name} of {job.layers} layers with {job.samples:,} samples and up to {job.widest:,} features"
+    what = f"{measure.name} with {job.samples:,} samples and up to {job.widest:,} features a layer"
     remedy = "Pass a larger memory_limit to jaxsim.pairwise, or use fewer samples, features or layers."
     require(plan.entries * job.itemsize, job.memory_limit, what, remedy, job.entries * job.itemsize)
     needed = (plan.entries + plan.beyond) * job.itemsize
@@ -132,9 +132,7 @@ def _tiles(job: Job, measure: Measure, budget: int) -> Plan:
 
     def plan(side: int) -> Plan:
         step = (3 * job.layers + 2 * len(banks) + grid / 128) * side * side + 3 * side * read + 8 * grid
-        return replace(
-            base, route="tiles", rows=side, entries=base.entries + int(step) * (1 + job.derivative)
-        )
+        return replace(base, route="tiles", rows=side, entries=base.entries + int(step) * (1 + job.derivative))
 
     largest = min(job.samples, 4096 if job.accelerator else 1024 if job.derivative else 512)
     return _first_that_fits([plan(side) for side in _halvings(largest, 16)], budget)
@@ -186,7 +184,5 @@ def _kernels(job: Job, measure: Measure, budget: int) -> Plan:
     kernel, back = job.samples**2 * job.shards, 1 + job.derivative
     base = replace(_storage(job, measure, 2 * kernel, budget, _SMALL), route="kernels")
     passing = base.entries + (10 * kernel + 3 * job.samples * job.widest) * back
-    held = replace(
-        base, kernels_held=True, entries=passing + (2 * job.layers + len(job.widths[-1])) * kernel * back
-    )
+    held = replace(base, kernels_held=True, entries=passing + (2 * job.layers + len(job.widths[-1])) * kernel * back)
     return _first_that_fits([held, replace(base, entries=passing)], budget)

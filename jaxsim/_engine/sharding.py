@@ -33,9 +33,7 @@ def on_devices(f: Callable[..., Any], inputs: Inputs, axis_name: Hashable | None
     arguments = inputs, shared
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.explicit_axes:
-            arguments = jax.sharding.reshard(
-                arguments, specs(tuple(a for a in axes if a in mesh.explicit_axes))
-            )
+            arguments = jax.sharding.reshard(arguments, specs(tuple(a for a in axes if a in mesh.explicit_axes)))
         body = lambda own, rest: f(own, devices, *rest)  # noqa: E731
         return jax.shard_map(body, mesh=mesh, in_specs=specs(axes), out_specs=PartitionSpec())(*arguments)
 
@@ -57,9 +55,7 @@ def _sample_axes(inputs: Inputs, mesh: Any) -> tuple[Hashable, ...]:
             entry = jax.typeof(x).sharding.spec[int(axis == 0)]
             named += () if entry is None else entry if isinstance(entry, tuple) else (entry,)
     axes = []
-    automatic = [
-        name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Auto
-    ]
+    automatic = [name for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True) if kind == AxisType.Auto]
     for name in dict.fromkeys(named + automatic):
         if inputs.sequences % math.prod(mesh.shape[a] for a in (*axes, name)) == 0:
             axes.append(name)

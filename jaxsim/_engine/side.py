@@ -55,9 +55,7 @@ class Side:
         return self.each(lambda layer: layer.norms())
 
     def summary(self, trace: Array, square: Array) -> Summary:
-        return Summary(
-            self.collect(lambda bank: bank.scale), self.collect(lambda bank: bank.finite), trace, square
-        )
+        return Summary(self.collect(lambda bank: bank.scale), self.collect(lambda bank: bank.finite), trace, square)
 
 
 def parts_in(parts: Sequence[Part], bucket: tuple[int, ...]) -> Sequence[Part]:
@@ -69,9 +67,7 @@ def in_order(pieces: Sequence[Any], places: Sequence[int] | np.ndarray) -> Any:
     """Concatenate `pieces`, whose entries belong at `places`."""
     joined = jax.tree.map(lambda *x: jnp.concatenate(x), *pieces)
     order = np.argsort(places)
-    return (
-        joined if np.array_equal(order, np.arange(len(order))) else jax.tree.map(lambda x: x[order], joined)
-    )
+    return joined if np.array_equal(order, np.arange(len(order))) else jax.tree.map(lambda x: x[order], joined)
 
 
 def by_buckets(

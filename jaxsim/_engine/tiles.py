@@ -55,9 +55,7 @@ def tile_cores(
         """Step k joins each block with itself first, then with the next, the next but one, and so on."""
         i, distance = k % blocks.count, k // blocks.count
         tile = partial(packed, i=i, j=(i + distance) % blocks.count, strips=strips)
-        tiles, found = zip(
-            *(side.each(tile, own) for side, own in zip(sides, diagonals, strict=True)), strict=True
-        )
+        tiles, found = zip(*(side.each(tile, own) for side, own in zip(sides, diagonals, strict=True)), strict=True)
         squares = [jnp.sum(x * x, axis=2).sum(axis=1) for x in tiles]
         if sizes[0] == sizes[-1] == 1:
             cores = jnp.sum(tiles[0] * tiles[-1], axis=2).sum(axis=1)

@@ -1,11 +1,12 @@
 """Single arrays from any framework."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 AnyArray = jax.Array | np.ndarray
 
@@ -29,7 +30,7 @@ def as_array(x: Any, name: str) -> AnyArray:
         try:
             values = to_numpy(x)
             if values.dtype == object and hasattr(x, "to_numpy"):  # nullable or mixed pandas columns
-                values = x.to_numpy(dtype=float, na_value=np.nan)
+                values = cast(Any, x).to_numpy(dtype=float, na_value=np.nan)
         except ValueError as error:
             raise TypeError(f"{name} must be an array of numbers: {error}") from None
         if values.ndim == 0:
@@ -65,4 +66,4 @@ def loses_digits(x: AnyArray) -> bool:
 
 
 def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))

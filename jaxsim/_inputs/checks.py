@@ -17,23 +17,16 @@ def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int
     """Check the layers against each other and the options."""
     layout = Layout(reduce, feature_axis)
     return Inputs(
-        tuple(s.arrays for s in sets),
-        _check(sets, as_mask(mask), layout),
-        tuple(s.axis for s in sets),
-        layout,
+        tuple(s.arrays for s in sets), _check(sets, as_mask(mask), layout), tuple(s.axis for s in sets), layout
     )
 
 
-def gather_inputs(
-    sets: list[Layers], mask: Any, reduce: str, feature_axis: int, *, shift: bool = True
-) -> Inputs:
+def gather_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int, *, shift: bool = True) -> Inputs:
     """`checked_inputs`, narrowed. With `shift`, for measures that ignore translation, offsets go first."""
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
     if shift:
         return without_offsets(inputs)[0]
-    return replace(
-        inputs, sides=jax.tree.map(lambda x: x.astype(np.float32) if loses_digits(x) else x, inputs.sides)
-    )
+    return replace(inputs, sides=jax.tree.map(lambda x: x.astype(np.float32) if loses_digits(x) else x, inputs.sides))
 
 
 def pair_inputs(
@@ -55,12 +48,12 @@ def _check(sets: list[Layers], mask: AnyArray | None, layout: Layout) -> AnyArra
 
 
 def _problem(shape: Shape, expected: Shape, mask: Shape | None, layout: Layout, first: Layers) -> str | None:
-    axis = layout.feature_axis
+    axis, samples = layout.feature_axis, shape[0]
     if len(shape) > 1 and not 0 < abs(axis) < len(shape):
         return f"so feature_axis={axis} is not one of its axes after the samples."
     if layout.samples(shape)[0] != expected[0]:
         return (
-            f"so {shape[0]} samples, but {first.describe(0)} has {expected[0]}. "
+            f"so {samples} samples, but {first.describe(0)} has {expected[0]}. "
             "Every layer needs the same samples in the same order, on its first axis."
         )
     if layout.samples(shape) != expected:
@@ -78,7 +71,7 @@ def _problem(shape: Shape, expected: Shape, mask: Shape | None, layout: Layout, 
         )
     if layout.reduce != "flatten" and mask == shape[:1] + positions:
         return None
-    if layout.reduce in ("mean", "first", "last") and not positions and mask[0] == shape[0]:
+    if layout.reduce in ("mean", "first", "last") and not positions and mask[0] == samples:
         return None  # a layer that is already pooled, beside layers that are not
     choices = f"{shape[:1]}, one entry a sample" + (f", or {shape[:1] + positions}" if positions else "")
     return f"but the mask has shape {mask}. It must be {choices}. For two masks, pool each side first."

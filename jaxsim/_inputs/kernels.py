@@ -26,9 +26,7 @@ def as_kernels(center: bool, **named: Any) -> list[AnyArray]:
     shapes = [k.shape for k in kernels.values()]
     sizes = zip(*(shape[-3::-1] for shape in shapes), strict=False)
     if len({shape[-1] for shape in shapes}) > 1 or any(len(set(axis) - {1}) > 1 for axis in sizes):
-        raise ValueError(
-            f"k and l need the same samples and leading axes that broadcast, but have shapes {shapes}."
-        )
+        raise ValueError(f"k and l need the same samples and leading axes that broadcast, but have shapes {shapes}.")
     dtype = compute_dtype(*kernels.values())
     return [(_centred(k) if center and loses_digits(k) else k).astype(dtype) for k in kernels.values()]
 

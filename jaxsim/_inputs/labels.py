@@ -43,23 +43,17 @@ def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inpu
     values, codes = np.unique(labels.astype(str) if labels.dtype == object else labels, return_inverse=True)
     present = values[np.unique(codes[_counted(inputs, shape)])]
     if len(present) == 1:
-        raise ValueError(
-            f"labels needs at least two classes, but every counted sample is {present.tolist()[0]!r}."
-        )
+        raise ValueError(f"labels needs at least two classes, but every counted sample is {present.tolist()[0]!r}.")
     if num_classes is not None and len(present) > num_classes and not is_traced(inputs.mask):
         raise ValueError(f"num_classes is {num_classes}, but labels holds {len(present)} classes.")
     return Labels(codes.astype(np.int32), max(len(values), 2))
 
 
-def _counted(inputs: Inputs, shape: tuple[int, ...]) -> np.ndarray | slice:
+def _counted(inputs: Inputs, shape: tuple[int, ...]) -> Any:
     if inputs.mask is None or is_traced(inputs.mask):
         return slice(None)
     mask = np.asarray(inputs.mask).reshape(shape[0], -1)
-    return (
-        mask.any(axis=1)
-        if len(shape) == 1
-        else np.broadcast_to(mask, (shape[0], math.prod(shape[1:]))).ravel()
-    )
+    return mask.any(axis=1) if len(shape) == 1 else np.broadcast_to(mask, (shape[0], math.prod(shape[1:]))).ravel()
 
 
 def as_sizes(k: Any) -> tuple[int, ...]:

@@ -76,9 +76,7 @@ def layer_sets(layer_axis: int | None, **sets: Any) -> list[Layers]:
     first = next(iter(sets))
     given = {name: layers for name, layers in sets.items() if layers is not None or name == first}
     if layer_axis is not None and all(map(is_layer_set, given.values())):
-        raise ValueError(
-            "layer_axis is for one array that stacks the layers. Leave it out for lists and dicts."
-        )
+        raise ValueError("layer_axis is for one array that stacks the layers. Leave it out for lists and dicts.")
     return [_layer_set(layers, name, layer_axis) for name, layers in given.items()]
 
 
@@ -92,18 +90,14 @@ def _layer_set(layers: Any, argument: str, axis: int | None) -> Layers:
                 f"{stack.shape}. Pass [x] if it is one layer, or layer_axis=0 if it is a stack of layers."
             )
         if not isinstance(axis, int) or stack.ndim < 2 or not -stack.ndim <= axis < stack.ndim:
-            raise ValueError(
-                f"layer_axis={axis!r} is not a layer axis of {argument}, of shape {stack.shape}."
-            )
+            raise ValueError(f"layer_axis={axis!r} is not a layer axis of {argument}, of shape {stack.shape}.")
         return Layers(tuple(map(str, range(stack.shape[axis]))), (stack,), axis % stack.ndim, label)
     found = list(_walk(layers, "", False))
     if not found:
         raise ValueError(f"{argument} holds no layers.")
     names, arrays, lost = zip(*found, strict=True)
     if len(set(names)) < len(names):
-        raise ValueError(
-            f"{argument} has two layers named {Counter(names).most_common(1)[0][0]!r}; rename one."
-        )
+        raise ValueError(f"{argument} has two layers named {Counter(names).most_common(1)[0][0]!r}; rename one.")
     arrays = tuple(as_array(x, label.format(name)) for name, x in zip(names, arrays, strict=True))
     return Layers(names, arrays, None, label, any(lost))
 

@@ -30,9 +30,7 @@ def _narrow(x: np.ndarray, axis: int | None, inputs: Inputs) -> tuple[np.ndarray
         sequence, position = np.unravel_index(counted.argmax(), counted.shape)
         offset = arranged[:, sequence, min(position, arranged.shape[2] - 1)]
     offset = np.where(np.isfinite(offset), offset, 0).astype(np.float64)
-    features = (
-        range(2, stack.ndim) if layout.reduce == "flatten" else [1 + layout.feature_axis % (stack.ndim - 1)]
-    )
+    features = range(2, stack.ndim) if layout.reduce == "flatten" else [1 + layout.feature_axis % (stack.ndim - 1)]
     shape = [size if i == 0 or (i in features and i > 1) else 1 for i, size in enumerate(stack.shape)]
     narrowed = np.empty(x.shape, np.float32)
     with np.errstate(over="ignore", invalid="ignore"):  # padding may hold anything

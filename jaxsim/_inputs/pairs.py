@@ -16,15 +16,11 @@ def layer_pairs(a: Layers, b: Layers, pairs: Any) -> list[tuple[int, int]]:
         a.warn_if_order_lost()
         b.warn_if_order_lost()
         count = min(len(a.names), len(b.names))
-        i, j = (
-            np.linspace(0 if count > 1 else n - 1, n - 1, count).round() for n in (len(a.names), len(b.names))
-        )
+        i, j = (np.linspace(0 if count > 1 else n - 1, n - 1, count).round() for n in (len(a.names), len(b.names)))
         return [(int(p), int(q)) for p, q in zip(i, j, strict=True)]
     pairs = list(pairs.items() if isinstance(pairs, Mapping) else pairs)
     if not pairs or any(isinstance(pair, str) or np.shape(pair) != (2,) for pair in pairs):
-        raise ValueError(
-            f"pairs must list one or more (student, teacher) names or indices, but is {pairs!r}."
-        )
+        raise ValueError(f"pairs must list one or more (student, teacher) names or indices, but is {pairs!r}.")
     return [(_index(a, p), _index(b, q)) for p, q in pairs]
 
 
@@ -45,11 +41,7 @@ def as_weights(weights: Any, count: int) -> AnyArray | None:
         return None
     weights = jnp.asarray(weights) if is_traced(weights) else to_numpy(weights).astype(float)
     if weights.shape != (count,):
-        raise ValueError(
-            f"weights needs one entry for each of the {count} pairs, but has shape {weights.shape}."
-        )
+        raise ValueError(f"weights needs one entry for each of the {count} pairs, but has shape {weights.shape}.")
     if isinstance(weights, np.ndarray) and not (np.all(weights >= 0) and 0 < weights.sum() < np.inf):
-        raise ValueError(
-            f"weights must be finite, not negative and not all zero, but are {weights.tolist()}."
-        )
+        raise ValueError(f"weights must be finite, not negative and not all zero, but are {weights.tolist()}.")
     return weights

@@ -21,11 +21,14 @@ def padded(inputs: Inputs) -> Inputs:
     sequences, lengths = min(shapes)[0], {length for _, length in shapes} - {1}
     length = max(lengths) if len(lengths) == 1 else 1  # one mask cannot serve several lengths
     mask = np.ones(sequences, bool) if inputs.mask is None else np.asarray(inputs.mask)
-    mask = np.broadcast_to(mask.reshape(sequences, -1), (sequences, length))
+    mask = mask.reshape(sequences, -1)
+    mask = np.broadcast_to(mask if length > 1 else mask.any(axis=1, keepdims=True), (sequences, length))
     if reduce == "tokens":
         stacks = [[x.reshape(len(x), -1, 1, x.shape[3]) for x in side] for side in stacks]
         mask, length = mask.reshape(-1, 1), 1
-    rows, positions = _round_up(len(mask)), _round_up(length) if length > 1 else 1
+    entries = sum(x.size for side in stacks for x in side)
+    rows = _round_up(len(mask), entries)
+    positions = _round_up(length, entries * rows // len(mask)) if length > 1 else 1
 
     def pad(x: Any) -> Any:
         return _pad(x, (len(x), rows, positions if x.shape[2] == length else x.shape[2], x.shape[3]))
@@ -42,14 +45,10 @@ def _host_view(x: Any) -> Any:
 
 def _pad(x: Any, shape: tuple[int, ...]) -> Any:
     xp = np if isinstance(x, np.ndarray) else jnp
-    return (
-        x
-        if x.shape == shape
-        else xp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
-    )
+    return x if x.shape == shape else xp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
 
 
-def _round_up(size: int) -> int:
-    """Powers of two from 32, with one size between them above 1,024."""
-    power = max(32, 1 << (size - 1).bit_length())
+def _round_up(size: int, entries: int) -> int:
+    """Powers of two, with one size between them above 1,024. They start at 32 where that costs little memory."""
+    power = max(32 if entries * 32 <= size * 2**22 else 1, 1 << (size - 1).bit_length())
     return 3 * power // 4 if power > 1024 and size <= 3 * power // 4 else power

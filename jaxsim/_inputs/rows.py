@@ -44,7 +44,7 @@ class Layout:
     def arrange(self, stack: AnyArray) -> Any:
         """(layers, *shape) as (layers, sequences, positions, features), with one position under "flatten"."""
         if self.reduce != "flatten" and stack.ndim > 3:
-            xp = np if isinstance(stack, np.ndarray) else jnp
+            xp: Any = np if isinstance(stack, np.ndarray) else jnp
             stack = xp.moveaxis(stack, 1 + self.feature_axis % (stack.ndim - 1), -1)
             return stack.reshape(*stack.shape[:2], -1, stack.shape[-1])
         return stack.reshape(*stack.shape[:2], 1, -1)
@@ -108,13 +108,28 @@ def _reduce(
 ) -> Real[Array, "layers samples features"]:
     if reduce == "tokens" or x.shape[2] == 1:
         return x.reshape(x.shape[0], -1, x.shape[3])
-    mask = jnp.ones(x.shape[1:3], bool) if mask is None else jnp.broadcast_to(mask, x.shape[1:3])
+    mask = None if mask is None else jnp.broadcast_to(mask, x.shape[1:3])
     if reduce == "mean":
-        first = jnp.unravel_index(jnp.argmax(mask), mask.shape)
-        offset: Float[Array, "layers 1 features"] = x[:, first[0], first[1]][:, None].astype(dtype)
-        offset = lax.stop_gradient(jnp.where(jnp.isfinite(offset), offset, 0))
-        total = jnp.where(mask[None, :, :, None], x.astype(dtype) - offset[:, None], 0).sum(axis=2)
-        mean = total / jnp.maximum(mask.sum(axis=1), 1).astype(dtype)[None, :, None]
-        return mean + offset if keep_offset else mean
+        return _mean(x.astype(dtype), mask, keep_offset)
+    if mask is None:
+        return x[:, :, 0 if reduce == "first" else -1]
     at = jnp.argmax(mask, axis=1) if reduce == "first" else x.shape[2] - 1 - jnp.argmax(mask[:, ::-1], axis=1)
     return jnp.take_along_axis(x, at[None, :, None, None], axis=2)[:, :, 0]
+
+
+def _mean(
+    x: Float[Array, "layers sequences positions features"],
+    mask: Bool[Array, "sequences positions"] | None,
+    keep_offset: bool,
+) -> Float[Array, "layers sequences features"]:
+    """The first counted vector is subtracted before the sum, so that a constant layer stays exactly constant."""
+    sequence, position = (0, 0) if mask is None else jnp.unravel_index(jnp.argmax(mask), mask.shape)
+    offset = lax.stop_gradient(x[:, sequence, position][:, None])
+    offset = jnp.where(jnp.isfinite(offset), offset, 0)
+    x = x - offset[:, None]
+    if mask is None:
+        mean = x.mean(axis=2)
+    else:
+        mean = jnp.where(mask[None, :, :, None], x, 0).sum(axis=2)
+        mean /= jnp.maximum(mask.sum(axis=1), 1).astype(x.dtype)[None, :, None]
+    return mean + offset if keep_offset else mean

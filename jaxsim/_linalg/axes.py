@@ -55,7 +55,7 @@ def row_space(x: Float[Array, "n d"]) -> tuple[Float[Array, "n n"], Float[Array,
 
 
 @row_space.defjvp
-def _row_space_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
+def _row_space_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     # Let V follow the row space without turning inside it: dV = (I − VVᵀ) dXᵀ A⁺ᵀ. Then X dV = 0, so
     # dA = dX V. A gradient never uses dV, but without it second derivatives would be wrong.
     (x,), (dx,) = primals, tangents
@@ -100,9 +100,7 @@ def inverse_root_weights(covariance: Float[Array, "r r"], s: Float[Array, " r"])
 
 
 @inverse_root_weights.defjvp
-def _inverse_root_weights_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
+def _inverse_root_weights_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # d(G^(−½))ᵢⱼ = −dGᵢⱼ / (sᵢ sⱼ (sᵢ + sⱼ)), and dW takes half of it.
     covariance, s = primals
     weights = _last_derivative(inverse_root_weights(covariance, s))

@@ -43,11 +43,7 @@ def by_tridiagonal(c: Batch) -> Norms:
 
 
 # A method's solver on a CPU and on an accelerator, where `tridiagonal` is missing or not batched.
-_SOLVERS = {
-    "svd": (by_svd, by_svd),
-    "eigh": (by_tridiagonal, by_embedding),
-    "polar": (by_polar, by_polar),
-}
+_SOLVERS = {"svd": (by_svd, by_svd), "eigh": (by_tridiagonal, by_embedding), "polar": (by_polar, by_polar)}
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -32,7 +31,7 @@ def newton_schulz(c: Float[Array, "i j"], smallest: float) -> Float[Array, "i j"
     def step(q: Array, alpha: Array) -> tuple[Array, None]:
         return matmul(1.5 * alpha * identity - 0.5 * alpha**3 * matmul(q, q.T), q), None
 
-    scalings = np.asarray(_scalings(smallest, 2 * eps(c)), c.dtype)
+    scalings = jnp.asarray(_scalings(smallest, 2 * eps(c)), c.dtype)
     return lax.scan(step, divide(c, root(sum_squares(c))), scalings)[0]
 
 
@@ -72,6 +71,4 @@ def orthonormal_polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
     return matmul(u, vt)
 
 
-orthonormal_polar.defjvp(
-    lambda primals, tangents: (orthonormal_polar(*primals), polar_tangent(*primals, *tangents))
-)
+orthonormal_polar.defjvp(lambda primals, tangents: (orthonormal_polar(*primals), polar_tangent(*primals, *tangents)))

@@ -23,7 +23,7 @@ def _traces_of_roots(
 
     def eliminate(pivot: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         excess = row[0][:, None] - row[1][:, None] / pivot
-        pivot = shift + excess
+        pivot = excess + shift
         return jnp.where(pivot == 0, floor * shift, pivot), excess / shift
 
     _, ratio = lax.scan(eliminate, jnp.ones_like(diagonal[0][:, None] * t), (diagonal, squares))

@@ -29,7 +29,7 @@ class Sums(NamedTuple):
     core: Float[Array, "..."]
     x: Summary
     y: Summary
-    count: Int[Array, ""] | Float[Array, ""]
+    samples: Int[Array, ""] | Float[Array, ""]
     gap: Float[Array, "..."] | None = None
     """1 − NBS, where it is known more exactly than from the core."""
 
@@ -92,15 +92,11 @@ class Measure:
         """The map that a layer's features go through before any product, if the measure `prepares`."""
         raise NotImplementedError
 
-    def kernel(
-        self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices
-    ) -> Float[Array, "n m"]:
+    def kernel(self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices) -> Float[Array, "n m"]:
         """This device's rows of the centred kernel, for the route "kernels"."""
         raise NotImplementedError
 
-    def compare(
-        self, cross: Float[Array, "pairs i j"], traces: Float[Array, " pairs"]
-    ) -> Float[Array, " pairs"]:
+    def compare(self, cross: Float[Array, "pairs i j"], traces: Float[Array, " pairs"]) -> Float[Array, " pairs"]:
         """The cores from cross-covariances; `traces` is tr K · tr L."""
         return sum_squares(cross)
 
@@ -115,5 +111,5 @@ class Measure:
     def score(self, sums: Sums, undefined: float = jnp.nan) -> Float[Array, "..."]:
         """The scores. NaN or infinity in the input gives NaN whatever `undefined` is."""
         value, defined = self.finish(sums)
-        value = jnp.where(defined & (sums.count >= self.min_rows), value, undefined)
+        value = jnp.where(defined & (sums.samples >= self.min_rows), value, undefined)
         return jnp.where(sums.x.finite & sums.y.finite, value, jnp.nan)

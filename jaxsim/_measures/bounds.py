@@ -32,9 +32,7 @@ def participation(layer: Summary) -> Float[Array, "..."]:
     return divide(layer.trace, root(layer.square)) ** 2
 
 
-def envelope_of(
-    cka: Array, nbs: Array, sqrt_cka: Array, ranks: tuple[Array, Array], ratios: Array
-) -> Envelope:
+def envelope_of(cka: Array, nbs: Array, sqrt_cka: Array, ranks: tuple[Array, Array], ratios: Array) -> Envelope:
     """`ratios` is the product of the two participation ratios."""
     x, y = (rank.astype(cka.dtype) for rank in ranks)
     tight, least = divide(cka, root(ratios)), jnp.minimum(x, y)
@@ -49,6 +47,4 @@ def numerical_rank(s: Float[Array, "layers r"], raw_norm: Float[Array, " layers"
     Too low a rank would make the bounds false, so what is left out never exceeds 1e-4 of the centred norm.
     """
     tail = jnp.cumsum((s * s)[:, ::-1], axis=1)[:, ::-1]
-    return jnp.sum(
-        (s > 4 * eps(s) * raw_norm[:, None]) | (tail > 1e-8 * tail[:, :1]), axis=1, dtype=jnp.int32
-    )
+    return jnp.sum((s > 4 * eps(s) * raw_norm[:, None]) | (tail > 1e-8 * tail[:, :1]), axis=1, dtype=jnp.int32)

@@ -56,9 +56,7 @@ class NBS(Measure):
     def prepare(self, layer: Moments) -> Float[Array, "d d"]:
         return graded_axes(layer.covariance())
 
-    def compare(
-        self, cross: Float[Array, "pairs i j"], traces: Float[Array, " pairs"]
-    ) -> Float[Array, " pairs"]:
+    def compare(self, cross: Float[Array, "pairs i j"], traces: Float[Array, " pairs"]) -> Float[Array, " pairs"]:
         return nuclear_norm(cross * divide(1, root(traces))[:, None, None], *self.solvers)
 
     def own_core(self, layer: Summary) -> Array:
@@ -128,7 +126,7 @@ class ProcrustesLoss(Distance):
 
     def from_gap(self, gap: Array, sums: Sums) -> tuple[Array, Array]:
         square, unit = squared_distance(gap, sums)
-        return divide(square, sums.count.astype(square.dtype)) * unit * unit, jnp.ones_like(gap, bool)
+        return divide(square, sums.samples.astype(square.dtype)) * unit * unit, jnp.ones_like(gap, bool)
 
 
 def squared_distance(gap: Array, sums: Sums) -> tuple[Array, Array]:
@@ -144,9 +142,7 @@ def resolution(x: Array) -> float:
     return 1e-5 if x.dtype == jnp.float32 else 1e-12
 
 
-def refined_gap(
-    nbs: Float[Array, ""], factors: Callable[[], Sequence[Array]], devices: Devices
-) -> Float[Array, ""]:
+def refined_gap(nbs: Float[Array, ""], factors: Callable[[], Sequence[Array]], devices: Devices) -> Float[Array, ""]:
     """1 − NBS as a constant, given a way to get the two graded factors of norm 1.
 
     The subtraction keeps no digits of a small gap, so that comes from the residual instead:

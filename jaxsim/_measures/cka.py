@@ -20,9 +20,7 @@ class CKA(Measure):
     routes = ("tiles", "cross", "kernels")
     needs_square = True
 
-    def kernel(
-        self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices
-    ) -> Float[Array, "n n"]:
+    def kernel(self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices) -> Float[Array, "n n"]:
         k = gram(x)
         if not self.unbiased:
             return k
@@ -48,7 +46,7 @@ class ChanceCKA(CKA):
     name = "cka_chance"
 
     def finish(self, sums: Sums) -> tuple[Array, Array]:
-        expected = divide(sums.x.trace * sums.y.trace, (sums.count - 1).astype(sums.core.dtype))
+        expected = divide(sums.x.trace * sums.y.trace, (sums.samples - 1).astype(sums.core.dtype))
         return super().finish(sums._replace(core=expected))
 
 

@@ -25,9 +25,7 @@ class RbfCKA(CKA):
     name = "rbf_cka"
     routes = ("kernels",)
 
-    def kernel(
-        self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices
-    ) -> Float[Array, "n m"]:
+    def kernel(self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices) -> Float[Array, "n m"]:
         """All zeros where the median distance vanishes."""
         distances = _squared_distances(x, devices)
         median = _median(distances, keep[:, None] & devices.gather(keep)[None, :], devices)
@@ -60,9 +58,7 @@ def _squared_distances(x: Float[Array, "n d"], devices: Devices) -> Float[Array,
 def _median(values: Float[Array, "n m"], counted: Bool[Array, "n m"], devices: Devices) -> Float[Array, ""]:
     """The exact median of non-negative values, by bisection on their bits: a sort is far slower."""
     if values.shape[1] >= 2**16:
-        raise ValueError(
-            f"rbf_cka takes fewer than 65,536 samples, but got {values.shape[1]:,}. Use a subset."
-        )
+        raise ValueError(f"rbf_cka takes fewer than 65,536 samples, but got {values.shape[1]:,}. Use a subset.")
     bits = 8 * values.dtype.itemsize
     integer = np.dtype(f"int{bits}")
     top = np.iinfo(integer).max
@@ -76,9 +72,7 @@ def _median(values: Float[Array, "n m"], counted: Bool[Array, "n m"], devices: D
     def try_bit(key: Array, bit: Array) -> tuple[Array, None]:
         return jnp.where(count(keys < (key | bit)) <= (total - 1) // 2, key | bit, key), None
 
-    low, _ = lax.scan(
-        try_bit, jnp.zeros_like(total, integer), 1 << np.arange(bits - 2, -1, -1, dtype=integer)
-    )
+    low, _ = lax.scan(try_bit, jnp.zeros_like(total, integer), 1 << jnp.arange(bits - 2, -1, -1, dtype=integer))
     following = jnp.min(jnp.where(keys > low, keys, top))
     following = lax.pmin(following, devices.axis) if devices.split else following
     high = jnp.where(count(keys <= low) > total // 2, low, following)

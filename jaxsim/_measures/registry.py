@@ -39,7 +39,5 @@ def resolve(measure: Any, options: dict[str, Any], allowed: tuple[str, ...] = tu
     if options:
         known = inspect.signature(MEASURES[name]).parameters
         if unknown := [option for option in options if option not in known]:
-            raise TypeError(
-                f"{name} has no option {unknown[0]!r}. Its own options: {', '.join(known) or 'none'}."
-            )
+            raise TypeError(f"{name} has no option {unknown[0]!r}. Its own options: {', '.join(known) or 'none'}.")
     return MEASURES[name](**options)

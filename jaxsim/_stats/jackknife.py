@@ -30,9 +30,7 @@ class Interval(NamedTuple):
     standard_error: Float[Array, ""]
 
 
-def _core_and_losses(
-    x: Units, y: Units, keep: Bool[Array, "units positions"], unbiased: bool
-) -> tuple[Array, PerUnit]:
+def _core_and_losses(x: Units, y: Units, keep: Bool[Array, "units positions"], unbiased: bool) -> tuple[Array, PerUnit]:
     """The core of two centred layers, and what it loses without each unit.
 
     Without a unit g whose rows sum to s and t, and with r rows left, C = XᵀY becomes C − XgᵀYg − stᵀ/r.
@@ -68,9 +66,7 @@ def _core_and_losses(
     weighted = matmul(t, matmul(k.ravel(), v)) + matmul(s, matmul(l.ravel(), u))
     moved = 2 * share * weighted + 4 * sums * share**2 + q * k.sum() + p * l.sum() + n * p * q
     own = (k + 2 * xs * share[:, None] + p[:, None]) * (l + 2 * yt * share[:, None] + q[:, None])
-    lost += 2 * m / (n - 2) / (r - 2) * diagonals + r / (r - 2) * (
-        moved - jnp.where(keep, own, 0).sum(axis=1)
-    )
+    lost += 2 * m / (n - 2) / (r - 2) * diagonals + r / (r - 2) * (moved - jnp.where(keep, own, 0).sum(axis=1))
     left = (k.sum() - k.sum(axis=1) - ss * share) * (l.sum() - l.sum(axis=1) - tt * share)
     lost += k.sum() * l.sum() / (n - 1) / (n - 2) - left / (r - 1) / (r - 2)
     return unbiased_core(rows.sum(), diagonals, k.sum() * l.sum(), keep.sum()), lost
@@ -133,9 +129,7 @@ def debiased_interval(inputs: Inputs, z: float) -> Interval:
         return Interval(found.value, found.value - z * error, found.value + z * error, error)
 
     value, low, high, error = unsharded(body, inputs)
-    return Interval(
-        value, jnp.maximum(low, -1).astype(value.dtype), jnp.minimum(high, 1).astype(value.dtype), error
-    )
+    return Interval(value, jnp.maximum(low, -1).astype(value.dtype), jnp.minimum(high, 1).astype(value.dtype), error)
 
 
 def _variance_from_pairs(found: _LeaveOneOut) -> Float[Array, ""]:
@@ -151,16 +145,12 @@ def _variance_from_pairs(found: _LeaveOneOut) -> Float[Array, ""]:
     keep = found.keep[chosen] & (slots < used)[:, None]
 
     def kernel_rows(z: Units, square: Array, unit: Array) -> Array:
-        offsets = u_offsets(jnp.sum(z * z, axis=2).ravel(), found.keep.sum()).reshape(units, positions)[
-            chosen
-        ]
+        offsets = u_offsets(jnp.sum(z * z, axis=2).ravel(), found.keep.sum()).reshape(units, positions)[chosen]
         k = matmul(z[chosen[unit]], z[chosen].reshape(-1, z.shape[2]).T)
         return (k + offsets[unit][:, None] + offsets.reshape(1, -1)) * divide(1, root(square))
 
     def against_all(unit: Array) -> Array:
-        k, l = (
-            kernel_rows(z, square, unit) for z, square in zip((found.x, found.y), found.squares, strict=True)
-        )
+        k, l = (kernel_rows(z, square, unit) for z, square in zip((found.x, found.y), found.squares, strict=True))
         valid = keep[unit][:, None] & (keep & (slots != unit)[:, None]).reshape(1, -1)
         h = jnp.where(valid, k * l - found.value / 2 * (k * k + l * l), 0)
         return jnp.sum(h.reshape(positions, size, positions).sum(axis=(0, 2)) ** 2)

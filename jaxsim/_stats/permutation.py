@@ -21,7 +21,7 @@ from jaxsim._inputs.layers import warn
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, eps
 from jaxsim._measures.base import Measure
-from jaxsim._results import static
+from jaxsim._results import pytree
 
 
 class PermutationTest(NamedTuple):
@@ -38,7 +38,7 @@ class PermutationTest(NamedTuple):
     calibrated: Float[Array, ""]
 
 
-@jax.tree_util.register_dataclass
+@pytree("rows", "columns", "measure")
 @dataclass(frozen=True, eq=False)
 class PairwisePermutationTest:
     """The fields of `PermutationTest` as matrices.
@@ -53,9 +53,9 @@ class PairwisePermutationTest:
     p_value: Float[Array, "rows columns"]
     calibrated: Float[Array, "rows columns"]
     adjusted_p_value: Float[Array, "rows columns"]
-    rows: tuple[str, ...] = static()
-    columns: tuple[str, ...] = static()
-    measure: str = static()
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    measure: str
 
 
 def permutation_keys(key: Any, permutations: int, inputs: Inputs) -> Array:
@@ -72,9 +72,7 @@ def _warn_if_few_orders(inputs: Inputs, permutations: int) -> None:
     mask = np.ones(inputs.sequences, bool) if inputs.mask is None else np.asarray(inputs.mask)
     mask = mask.reshape(len(mask), -1)
     groups = np.unique(mask[mask.any(axis=1)], axis=0, return_counts=True)[1].tolist()
-    if sum(math.lgamma(size + 1) for size in groups) < math.log(permutations) or 2 * len(groups) > sum(
-        groups
-    ):
+    if sum(math.lgamma(size + 1) for size in groups) < math.log(permutations) or 2 * len(groups) > sum(groups):
         warn(
             f"Sequences change places only with sequences of the same mask, and these {sum(groups)} have "
             f"{len(groups)} different masks, so the test has little power and the chance level is too high. "
@@ -90,11 +88,7 @@ def shuffled(key: Array, keep: Bool[Array, "units positions"]) -> Int[Array, " r
     stratum = jnp.sum(keep * weights, axis=1, dtype=jnp.uint32)
     # A unit draws by its rank among those that count, so deleting the others changes nothing.
     draws = jax.random.bits(key, (units,), jnp.uint32)[jnp.cumsum(keep.any(axis=1)) - 1]
-    order = (
-        jnp.zeros(units, jnp.int32)
-        .at[jnp.argsort(stratum)]
-        .set(jnp.lexsort((draws, stratum)).astype(jnp.int32))
-    )
+    order = jnp.zeros(units, jnp.int32).at[jnp.argsort(stratum)].set(jnp.lexsort((draws, stratum)).astype(jnp.int32))
     return (order[:, None] * positions + jnp.arange(positions, dtype=jnp.int32)[None]).ravel()
 
 
@@ -144,3 +138,10 @@ def summarise(scores: Float[Array, "1+permutations a b"], distance: bool) -> tup
     null_std = divide(scores[1:], unit).std(axis=0) * unit[0]
     fields = scores[0], scores[1:].mean(axis=0), null_std, p, calibrated, jnp.maximum(adjusted, p)
     return tuple(jnp.where(jnp.isnan(scores[0]), jnp.nan, field) for field in fields)
+
+
+def pairwise_test(
+    scores: Array, measure: Measure, rows: tuple[str, ...], columns: tuple[str, ...]
+) -> PairwisePermutationTest:
+    value, mean, std, p, calibrated, adjusted = summarise(scores, measure.distance)
+    return PairwisePermutationTest(value, mean, std, p, calibrated, adjusted, rows, columns, measure.name)

@@ -24,11 +24,7 @@ def updated(state: State, inputs: Inputs, offsets: list[Float[Array, "2 columns"
     spec, dtype = state.spec, state.sides[0].scale.dtype
 
     def body(inputs: Inputs, devices: Devices, offsets: list[Array]) -> State:
-        return (
-            _exact(spec, dtype, inputs, devices, offsets)
-            if spec.exact
-            else _minibatch(spec, dtype, inputs, devices)
-        )
+        return _exact(spec, dtype, inputs, devices, offsets) if spec.exact else _minibatch(spec, dtype, inputs, devices)
 
     return merged(state, on_devices(body, inputs, None, offsets))
 
@@ -54,9 +50,7 @@ def _exact(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices, offsets: li
     for parts, offset in zip(rows.sides, offsets, strict=True):
         found = [jax.vmap(lambda x: moments(x, counted))(part.astype(dtype)) for part in parts]
         layers.append([x for stack, *_ in found for x in stack])
-        origin = jnp.concatenate(
-            [jnp.where(finite[:, None], origin, 0).ravel() for _, origin, _, _, finite in found]
-        )
+        origin = jnp.concatenate([jnp.where(finite[:, None], origin, 0).ravel() for _, origin, _, _, finite in found])
         rest = jnp.concatenate([(mean * scale[:, None]).ravel() for _, _, mean, scale, _ in found])
         scale, finite = (jnp.concatenate([each[i] for each in found]) for i in (3, 4))
         mean = jnp.where(counted.count > 0, add_pairs(add_pairs(offset.astype(dtype), origin), rest), 0)
@@ -70,22 +64,19 @@ def _minibatch(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices) -> Stat
     """The unbiased HSIC of a batch is its core / (n (n − 3)), and it is weighted by n."""
     rows, devices = local_rows(inputs, devices)
     sums, sizes = pair_sums(rows, DebiasedCKA(), devices, Task()), sizes_of(rows)
-    weight = divide(1, (sums.count - 3).astype(dtype))
+    weight = divide(1, (sums.samples - 3).astype(dtype))
     sides = []
     for size, summary, layers in zip(sizes, (sums.x, sums.y), all_pairs(sizes).T, strict=False):
         own = summary.take(np.unique(layers, return_index=True)[1])
         squares = tuple(_pair(x.reshape(1, 1)) for x in (own.square * weight).astype(dtype))
         sides.append(
             SideState(
-                jnp.where(weight > 0, own.scale, 0).astype(dtype),
-                own.finite,
-                jnp.zeros((2, size), dtype),
-                squares,
+                jnp.where(weight > 0, own.scale, 0).astype(dtype), own.finite, jnp.zeros((2, size), dtype), squares
             )
         )
     cores = (as_matrix(sums.core, sizes) * weight).astype(dtype)
-    used = jnp.where(weight > 0, sums.count, 0)
+    used = jnp.where(weight > 0, sums.samples, 0)
     state = _state(
-        spec, used, sums.count - used, sides, [cores[i : i + 1, spec.first_column(i) :] for i in spec.strips]
+        spec, used, sums.samples - used, sides, [cores[i : i + 1, spec.first_column(i) :] for i in spec.strips]
     )
     return jax.tree.map(devices.agree, state)

@@ -58,9 +58,7 @@ def _scores(state: State, measure: Measure) -> Array:
 
 def _summary(side: SideState, exact: bool) -> Summary:
     trace = jnp.stack([jnp.trace(x[0]) for x in side.own])
-    return Summary(
-        side.scale, side.finite, trace, jnp.stack([sum_squares(x[0]) for x in side.own]) if exact else trace
-    )
+    return Summary(side.scale, side.finite, trace, jnp.stack([sum_squares(x[0]) for x in side.own]) if exact else trace)
 
 
 def _cores(state: State, measure: Measure, pairs: np.ndarray, traces: Array) -> Float[Array, " pairs"]:
@@ -87,14 +85,10 @@ def _cores(state: State, measure: Measure, pairs: np.ndarray, traces: Array) -> 
             start, inside = jnp.asarray(starts)[pair[1]], span < jnp.asarray(widths[columns])[pair[1]]
 
             def block(layer: int) -> Array:
-                taken = jnp.take(
-                    state.cross[layer][0], start - spec.first_column(layer) + span, 1, mode="clip"
-                )
+                taken = jnp.take(state.cross[layer][0], start - spec.first_column(layer) + span, 1, mode="clip")
                 return pad_to(jnp.where(inside[None], taken, 0).T, height).T
 
-            c = lax.switch(
-                pair[0], [lambda layer=layer: block(layer) for layer in rows if layer in spec.strips]
-            )
+            c = lax.switch(pair[0], [lambda layer=layer: block(layer) for layer in rows if layer in spec.strips])
             left, right = maps[0][p], maps[-1][q]
             return c if left is None or right is None else matmul(left[pair[0]].T, matmul(c, right[pair[1]]))
 

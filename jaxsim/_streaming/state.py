@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxsim._inputs.rows import Layout
 from jaxsim._linalg.basics import divide, two_sum
-from jaxsim._results import static
+from jaxsim._results import pytree
 
 FORMAT_VERSION = 1
 
@@ -53,12 +53,12 @@ class SideState(NamedTuple):
     own: tuple[Float[Array, "2 size size"], ...]
 
 
-@jax.tree_util.register_dataclass
+@pytree("spec")
 @dataclass(frozen=True, repr=False, eq=False)
 class State:
     """The moments of all that a stream has seen: a pytree of fixed shape."""
 
-    spec: Spec = static()
+    spec: Spec
     version: Int[Array, ""]
     counts: UInt32[Array, "2 2"]
     sides: tuple[SideState, ...]
@@ -95,12 +95,8 @@ def empty(spec: Spec, dtype: Any) -> State:
         )
 
     columns = sum(spec.sizes[-1])
-    cross = tuple(
-        jnp.zeros((2, spec.sizes[0][i], columns - spec.first_column(i)), dtype) for i in spec.strips
-    )
-    return State(
-        spec, jnp.int32(FORMAT_VERSION), jnp.zeros((2, 2), jnp.uint32), tuple(map(side, spec.sizes)), cross
-    )
+    cross = tuple(jnp.zeros((2, spec.sizes[0][i], columns - spec.first_column(i)), dtype) for i in spec.strips)
+    return State(spec, jnp.int32(FORMAT_VERSION), jnp.zeros((2, 2), jnp.uint32), tuple(map(side, spec.sizes)), cross)
 
 
 def add_pairs(x: Float[Array, "2 ..."], high: Array, low: Array | float = 0.0) -> Float[Array, "2 ..."]:
@@ -143,17 +139,15 @@ def merged(p: State, q: State) -> State:
         largest = jax.ops.segment_max(jnp.abs(jax.lax.stop_gradient(gap)), owner, len(sizes))
         scale = _power_of_two_above(jnp.maximum(jnp.maximum(x.scale, y.scale), largest))
         unit, power = divide(1, scale), 1 if spec.exact else 2
-        changes.append(_Change(*(((z.scale * unit) ** power)[owner] for z in (x, y)), gap * unit[owner]))
+        first, second = ((z.scale * unit)[owner] ** power for z in (x, y))
+        changes.append(_Change(first, second, gap * unit[owner]))
         layers.append([part(changes[-1], end - size, end) for size, end in zip(sizes, ends, strict=True)])
-        own = tuple(
-            combine(u, v, change, change) for u, v, change in zip(x.own, y.own, layers[-1], strict=True)
-        )
+        own = tuple(combine(u, v, change, change) for u, v, change in zip(x.own, y.own, layers[-1], strict=True))
         # Step from the heavier mean, so that the rounding of the step is small beside it.
         mean = add_pairs(jnp.where(m >= n, x.mean, y.mean), gap * jnp.where(m >= n, share, -divide(m, m + n)))
         sides.append(SideState(scale, x.finite & y.finite, mean, own))
     cross = (
-        combine(p.cross[i], q.cross[i], layers[0][i], part(changes[-1], spec.first_column(i)))
-        for i in spec.strips
+        combine(p.cross[i], q.cross[i], layers[0][i], part(changes[-1], spec.first_column(i))) for i in spec.strips
     )
     low = p.counts[:, 1] + q.counts[:, 1]
     counts = jnp.stack([p.counts[:, 0] + q.counts[:, 0] + (low < p.counts[:, 1]), low], axis=1)
