@@ -36,19 +36,24 @@ def false_positives(design, trials, measure="cka"):
 
 
 def coverage(similarity, trials, samples=128, width=16, design="rows"):
-    """The share of 95% intervals that hold the population CKA, which is the squared correlation here."""
+    """The share of 95% intervals that hold the population CKA.
+
+    That is `similarity`, the squared correlation, unless a few dominant samples add a spike to both sides.
+    """
 
     def trial(key):
         if design == "tokens":
             x, noise = (sequences(k, samples, 8, width) for k in jax.random.split(key))
         else:
             x, noise = jax.random.normal(key, (2, samples, width))
-        if design == "dominant samples":
-            size = jnp.where(jax.random.uniform(jax.random.fold_in(key, 1), (samples, 1)) < 0.02, 10, 1)
-            x, noise = size * x, size * noise
-        found = stats.interval(x, similarity**0.5 * x + (1 - similarity) ** 0.5 * noise, reduce="tokens")
-        return (found.low <= similarity) & (similarity <= found.high)
+        y = similarity**0.5 * x + (1 - similarity) ** 0.5 * noise
+        spikes = 100 * (jax.random.uniform(jax.random.fold_in(key, 1), x.shape[:-1]) < rate)
+        found = stats.interval(x.at[..., 0].add(spikes), y.at[..., 0].add(spikes), reduce="tokens")
+        return (found.low <= truth) & (truth <= found.high)
 
+    rate = 1 / 128 if design == "dominant samples" else 0
+    shared = 100**2 * rate * (1 - rate)
+    truth = ((shared + similarity**0.5) ** 2 + (width - 1) * similarity) / ((shared + 1) ** 2 + width - 1)
     return np.mean(over_trials(trial, trials))
 
 

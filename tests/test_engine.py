@@ -100,11 +100,9 @@ def test_the_route_follows_the_shapes():
 
 @pytest.mark.parametrize("name", ["cka", "nbs"])
 def test_the_program_does_not_grow_with_the_pairs(name):
-    def products(widths):
-        lowered = jax.jit(lambda a: jaxsim.pairwise(a, measure=name)).lower(shapes(128, widths))
-        return lowered.as_text().count("dot_general")
-
-    assert products(range(16, 416, 8)) <= 2 * products([16, 100, 200, 408])
+    """50 layers of 50 widths make 1,275 pairs."""
+    lowered = jax.jit(lambda a: jaxsim.pairwise(a, measure=name)).lower(shapes(128, range(16, 416, 8)))
+    assert 0 < lowered.as_text().count("dot_general") < 10
 
 
 def test_a_repeated_call_does_not_compile(caplog):

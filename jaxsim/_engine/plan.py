@@ -106,7 +106,7 @@ def _storage(job: Job, measure: Measure, cost_of_column: float, budget: int, hol
     plan = Plan("", measure, buckets, held=True, rows=job.samples, batch=1, entries=small)
     if job.derivative:
         # Buffers the size of the gradient come first out of the budget, but are no reason to refuse a job.
-        counted = min(_COPIES * stack, budget // 2)
+        counted = _COPIES * stack if _COPIES * stack <= 3 * budget // 4 else budget // 2
         return replace(plan, entries=small + counted, beyond=_COPIES * stack - counted)
     if stack <= hold_up_to and 3 * stack <= 0.6 * budget:
         return replace(plan, entries=small + 3 * stack)
