@@ -163,12 +163,15 @@ def _score(f: Callable[[_Prepared, _Prepared], Any], center: bool, k: Array, l: 
     if not shape:
         return f(_prepare(k, center), _prepare(l, center))
 
-    def spread(x: Array) -> _Prepared:
-        places = np.arange(np.prod(x.shape[:-2], dtype=int)).reshape(x.shape[:-2])
-        each = jax.vmap(partial(_prepare, center=center))(x.reshape(-1, *x.shape[-2:]))
+    # One batch for both: two batched LAPACK calls at once can deadlock JAX 0.10 on a CPU with few cores.
+    stacks = [x.reshape(-1, *x.shape[-2:]) for x in (k, l)]
+    each = jax.vmap(partial(_prepare, center=center))(jnp.concatenate(stacks))
+
+    def spread(x: Array, start: int) -> _Prepared:
+        places = start + np.arange(np.prod(x.shape[:-2], dtype=int)).reshape(x.shape[:-2])
         return jax.tree.map(lambda field: field[np.broadcast_to(places, shape).ravel()], each)
 
-    return jax.tree.map(lambda values: values.reshape(shape), jax.vmap(f)(spread(k), spread(l)))
+    return jax.tree.map(lambda values: values.reshape(shape), jax.vmap(f)(spread(k, 0), spread(l, len(stacks[0]))))
 
 
 def _sums(core: Array, k: _Prepared, l: _Prepared) -> Sums:

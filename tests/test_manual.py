@@ -80,8 +80,8 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     pip, command = tmp_path / "env/bin/pip", tmp_path / "env/bin/jaxsim"
     run(pip, "wheel", "-q", "--no-deps", ROOT)
     (wheel,) = tmp_path.glob("*.whl")
-    for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
-        run(pip, "install", "-q", f"jaxsim-metrics[demo] @ {source}")
+    for source in (f"{wheel}[demo]", f"git+{ROOT.as_uri()}"):
+        run(pip, "install", "-q", source)
         assert "jaxsim/py.typed" in run(pip, "show", "-f", "jaxsim-metrics")
         assert "hidden5" in run(command, "demo")
         run(pip, "uninstall", "-q", "-y", "jaxsim-metrics")

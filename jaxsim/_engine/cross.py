@@ -59,7 +59,7 @@ def cross_cores(
     """The measure's core for each pair, with the rows of `b` taken in `order`."""
     rows = Blocks.of(a.counted.samples, plan.rows)
 
-    def banks(p: int, q: int, indices: np.ndarray, places: np.ndarray) -> Array:
+    def banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
         x, y = a.banks[p], b.banks[q]
 
         def cross(pair: Array) -> Array:
@@ -74,7 +74,7 @@ def cross_cores(
 
 def over_pairs(
     cross: Callable[[Array], Float[Array, "i j"]],
-    pairs: np.ndarray,
+    pairs: Int[Array, "pairs 2"],
     traces: Float[Array, " pairs"],
     measure: Measure,
     batch: int,
@@ -84,13 +84,13 @@ def over_pairs(
     """`compare` on each pair's cross-covariance, `batch` at a time on each device, and each pair on one."""
     total = len(pairs)
     if total == 1:
-        return measure.compare(devices.sum(cross(jnp.asarray(pairs[0])))[None], traces)
+        return measure.compare(devices.sum(cross(pairs[0]))[None], traces)
     size = devices.size
     batch = Blocks.of(-(-total // size), batch).size
     chunks = np.resize(np.arange(total), (-(-total // (size * batch)), size, batch))
 
     def products(indices: Array) -> Array:
-        chosen = jnp.asarray(pairs)[indices]
+        chosen = pairs[indices]
         if len(indices) == 1:
             return cross(chosen[0])[None]
         return jax.vmap(cross)(chosen) if batched else lax.map(cross, chosen)

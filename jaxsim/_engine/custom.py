@@ -37,7 +37,7 @@ def _scores(inputs: Inputs, arrays: dict[str, Array], f: Callable[..., Any], sta
         pairs = all_pairs(sizes) if task.pairs is None else np.array(task.pairs)
         a, b = map(_by_width, parts)
 
-        def buckets(p: int, q: int, indices: np.ndarray, places: np.ndarray) -> Array:
+        def buckets(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
             def one(pair: Array) -> Array:
                 x = pick(parts_in(parts[0], a[p]), pair[0], lambda x: x.astype(inputs.dtype))
                 y = pick(parts_in(parts[1], b[q]), pair[1], lambda y: y.astype(inputs.dtype))
@@ -46,7 +46,7 @@ def _scores(inputs: Inputs, arrays: dict[str, Array], f: Callable[..., Any], sta
                     raise ValueError(f"measure must return a scalar, but returned shape {value.shape}.")
                 return value
 
-            return loop(one, jnp.asarray(indices))
+            return loop(one, indices)
 
         result = by_buckets(buckets, a, b, pairs)
         return result if task.pairs else result.reshape(sizes)

@@ -38,12 +38,12 @@ def kernel_cores(sides: list[Side], pairs: np.ndarray, plan: Plan) -> tuple[Core
         return from_held, [total(sum_squares(x)) for x in held]
 
     def recomputed(order: Array | None) -> Array:
-        def banks(p: int, q: int, indices: np.ndarray, places: np.ndarray) -> Array:
+        def banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
             def core(pair: Array) -> Array:
                 x, y = sides[0].banks[p].layer(pair[0]), sides[-1].banks[q].layer(pair[1])
                 return jnp.sum(kernel(x) * kernel(y if order is None else y.permuted(order)))
 
-            return total(loop(core, jnp.asarray(indices)))
+            return total(loop(core, indices))
 
         return by_buckets(banks, sides[0].members, sides[-1].members, pairs)
 

@@ -71,7 +71,7 @@ def in_order(pieces: Sequence[Any], places: Sequence[int] | np.ndarray) -> Any:
 
 
 def by_buckets(
-    f: Callable[[int, int, np.ndarray, np.ndarray], Array], a: Buckets, b: Buckets, pairs: np.ndarray
+    f: Callable[[int, int, Array, np.ndarray], Array], a: Buckets, b: Buckets, pairs: np.ndarray
 ) -> Float[Array, " pairs"]:
     """A value for each pair, from one call for each two buckets that meet.
 
@@ -81,7 +81,12 @@ def by_buckets(
     values, places = [], []
     for p, q in sorted(set(zip(bucket_a.tolist(), bucket_b.tolist(), strict=True))):
         places.append(np.flatnonzero((bucket_a == p) & (bucket_b == q)))
-        values.append(f(p, q, np.stack([i[places[-1]], j[places[-1]]], axis=1), places[-1]))
+        indices = jnp.asarray(np.stack([i[places[-1]], j[places[-1]]], axis=1))
+        if values:
+            # Adding 0 makes this call wait for the last. That bounds the memory, and two batched LAPACK calls
+            # at once can deadlock JAX 0.10 on a CPU with few cores.
+            indices += jnp.abs(values[-1][0]) < -jnp.abs(values[-1][-1])
+        values.append(f(p, q, indices, places[-1]))
     return in_order(values, np.concatenate(places))
 
 

@@ -76,7 +76,7 @@ def _cores(state: State, measure: Measure, pairs: np.ndarray, traces: Array) -> 
 
     maps = [[axes(side, bucket) for bucket in own] for side, own in zip(state.sides, buckets, strict=True)]
 
-    def of_buckets(p: int, q: int, indices: np.ndarray, places: np.ndarray) -> Array:
+    def of_buckets(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
         rows, columns = buckets[0][p], np.array(buckets[-1][q])
         height, widths = max(spec.widths[0][i] for i in rows), np.array(spec.widths[-1])
         starts, span = (widths.cumsum() - widths)[columns], np.arange(widths[columns].max())
