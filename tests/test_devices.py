@@ -19,6 +19,7 @@ import jaxsim
 from benchmarks import reference
 from jaxsim import objectives, streaming
 
+pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
 A = related(256, (6, 10, 10, 10, 10))
 MASK = (np.arange(256) >= 64) & (np.arange(256) % 5 > 0)  # the first device holds only padding
 each_mesh = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
