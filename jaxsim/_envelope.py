@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Bank
 from jaxsim._engine.comparison import sides_of
-from jaxsim._engine.cross import prepared
+from jaxsim._engine.cross import factored
 from jaxsim._engine.job import Job, Task, all_pairs, as_matrix, sizes_of
 from jaxsim._engine.limits import check_limit
 from jaxsim._engine.plan import make_plan
@@ -110,7 +110,7 @@ def _ranks(rows: Rows, devices: Devices, task: Task) -> list[Int[Array, " layers
 
     job = Job.of(rows, devices, 1, task.memory_limit)
     sides = sides_of(rows, devices, make_plan(job, SqrtCKA()))
-    return [prepared(side, job, CKA()).collect(of_bank) for side in sides]
+    return [factored(side, job).collect(of_bank) for side in sides]
 
 
 @partial(jax.jit, static_argnums=2)

@@ -80,8 +80,9 @@ class Bank:
     def holding(self, stack: Float[Array, "layers samples width"]) -> "Bank":
         return replace(self, stack=stack, lazy=None, width=stack.shape[2])
 
-    def mapped(self, axes: Float[Array, "layers width width"]) -> "Bank":
-        if self.stack is None:
+    def mapped(self, axes: Float[Array, "layers width width"], keep: bool) -> "Bank":
+        """The layers times their `axes`. Without `keep`, layers that are not held are mapped as they are read."""
+        if self.stack is None and not keep:
             return replace(self, lazy=lambda i: self.layer(i).mapped(axes[i]))
         return self.holding(self.each(lambda layer, own: layer.mapped(own).dense(), axes))
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Counted
-from jaxsim._engine.cross import cross_cores, own_squares, prepared
+from jaxsim._engine.cross import cross_cores, factored, own_squares, prepared
 from jaxsim._engine.job import Job, Task, all_pairs, sizes_of
 from jaxsim._engine.kernels import kernel_cores
 from jaxsim._engine.plan import Plan, make_plan
@@ -70,7 +70,8 @@ class Comparison:
 
     def _cross(self) -> Route:
         measure, (i, j) = self.plan.measure, self.pairs.T
-        sides, diagonals = [prepared(side, self.job, measure) for side in self.sides], self._diagonals()
+        sides, diagonals = [factored(side, self.job) for side in self.sides], self._diagonals()
+        sides = [prepared(side, self.job, self.plan) if measure.prepares(k) else side for k, side in enumerate(sides)]
         traces, needed = self.traces[0][i] * self.traces[-1][j], np.flatnonzero((i != j) | (len(sides) == 2))
 
         def cores(order: Order) -> Array:

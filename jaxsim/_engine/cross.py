@@ -20,27 +20,28 @@ from jaxsim._linalg.basics import loop, sum_squares
 from jaxsim._measures.base import Measure
 
 
-def prepared(side: Side, job: Job, measure: Measure) -> Side:
-    """Replace wide layers by their n x n factors, and put every layer through the measure's `prepare`."""
-
-    def factor(bank: Bank) -> Bank:
-        return bank.holding(bank.in_turn(lambda layer: row_space(layer.dense())[0]))
-
-    def prepare(bank: Bank, graded: bool) -> Bank:
-        if not measure.prepares or (graded and measure.only_grades):
-            return bank
-        return bank.mapped(bank.in_turn(measure.prepare))
-
+def factored(side: Side, job: Job) -> Side:
+    """Replace wide layers by their graded n x n factors. Those have one shape, so they share one bank."""
     wide = [i for i, bank in enumerate(side.banks) if job.is_wide(bank.width)]
-    banks = [prepare(bank, False) for i, bank in enumerate(side.banks) if i not in wide]
-    members = [bucket for i, bucket in enumerate(side.members) if i not in wide]
-    if wide:  # their factors have one shape, so they share one bank
-        factors = [factor(side.banks[i]) for i in wide]
-        fields = [(f.stack, f.scale, f.finite, f.offset) for f in factors]
-        stack, scale, finite, offset = map(jnp.concatenate, zip(*fields, strict=True))
-        banks.append(prepare(replace(factors[0], scale=scale, finite=finite, offset=offset).holding(stack), True))
-        members.append(sum((side.members[i] for i in wide), ()))
-    return Side(tuple(banks), tuple(members))
+    if not wide:
+        return side
+    banks, others = [side.banks[i] for i in wide], [i for i in range(len(side.banks)) if i not in wide]
+    fields = [(b.in_turn(lambda layer: row_space(layer.dense())[0]), b.scale, b.finite, b.offset) for b in banks]
+    stack, scale, finite, offset = map(jnp.concatenate, zip(*fields, strict=True))
+    factors = replace(banks[0], scale=scale, finite=finite, offset=offset).holding(stack)
+    members = sum((side.members[i] for i in wide), ())
+    return Side((*(side.banks[i] for i in others), factors), (*(side.members[i] for i in others), members))
+
+
+def prepared(side: Side, job: Job, plan: Plan) -> Side:
+    """Put the layers of a `factored` side through the measure's `prepare`."""
+
+    def prepare(bank: Bank) -> Bank:
+        if job.is_wide(bank.width) and plan.measure.only_grades:
+            return bank
+        return bank.mapped(bank.in_turn(plan.measure.prepare), keep=plan.cached)
+
+    return replace(side, banks=tuple(map(prepare, side.banks)))
 
 
 def own_squares(side: Side) -> Float[Array, " layers"]:
@@ -66,8 +67,7 @@ def cross_cores(
             other = y.layer(pair[1])
             return x.layer(pair[0]).cross(other if order is None else other.permuted(order), rows)
 
-        held = x.stack is not None and y.stack is not None
-        return over_pairs(cross, indices, traces[places], plan.measure, plan.batch, a.counted.devices, held)
+        return over_pairs(cross, indices, traces[places], plan.measure, plan.batch, a.counted.devices, plan.together)
 
     return by_buckets(banks, a.members, b.members, pairs)
 

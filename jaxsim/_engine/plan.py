@@ -32,7 +32,11 @@ class Plan:
     """The entries that are read at once in a pass over a layer that is not held."""
     beyond: int = 0
     """A derivative's copies of the layers, as far as they are not in `entries`."""
+    cached: bool = False
+    """Whether layers are kept once they are prepared, or mapped again as they are read."""
     kernels_held: bool = False
+    together: bool = False
+    """Whether the products of a batch of pairs are one operation, or take turns."""
 
 
 def make_plan(job: Job, measure: Measure, route: str | None = None) -> Plan:
@@ -88,20 +92,19 @@ def buckets_of(widths: tuple[int, ...], cost_of_column: float, samples: int) -> 
 
 def chunk_width(widths: list[int]) -> int:
     """The columns that are read at once from layers that are not held."""
-    return 1024 if min(widths) == max(widths) > 4096 else max(widths)
+    return 2048 if min(widths) == max(widths) > 4096 else max(widths)
 
 
-def _shapes(job: Job, buckets: tuple[Buckets, ...]) -> list[tuple[int, int]]:
-    """The layers and the width of each bank."""
-    sides = zip(job.widths, buckets, strict=True)
-    return [(len(bucket), max(widths[i] for i in bucket)) for widths, side in sides for bucket in side]
+def _banks(job: Job, buckets: tuple[Buckets, ...]) -> list[tuple[int, list[int]]]:
+    """The side of each bank, and the widths of its layers."""
+    return [(k, [job.widths[k][i] for i in bucket]) for k, side in enumerate(buckets) for bucket in side]
 
 
 def _storage(job: Job, measure: Measure, cost_of_column: float, budget: int, hold_up_to: float) -> Plan:
     """A plan as far as every route shares it: the buckets, and what it takes to read them."""
     buckets = tuple(buckets_of(widths, cost_of_column, job.samples) for widths in job.widths)
-    shapes = _shapes(job, buckets)
-    columns = sum(layers * width for layers, width in shapes)
+    banks = [widths for _, widths in _banks(job, buckets)]
+    columns = sum(len(widths) * max(widths) for widths in banks)
     stack, small = job.samples * columns, 3 * columns + job.samples * (3 * job.layers * measure.unbiased + 4)
     plan = Plan("", measure, buckets, held=True, rows=job.samples, batch=1, entries=small)
     if job.derivative:
@@ -110,8 +113,8 @@ def _storage(job: Job, measure: Measure, cost_of_column: float, budget: int, hol
         return replace(plan, entries=small + counted, beyond=_COPIES * stack - counted)
     if stack <= hold_up_to and 3 * stack <= 0.6 * budget:
         return replace(plan, entries=small + 3 * stack)
-    block = max(min(_BLOCK * (64 if job.accelerator else 1), budget // (16 * len(shapes))), job.widest)
-    passes = sum(min(block, job.samples * width) for _, width in shapes)
+    block = max(min(_BLOCK * (64 if job.accelerator else 1), budget // (16 * len(banks))), job.widest)
+    passes = sum(min(block, job.samples * max(widths)) for widths in banks)
     return replace(plan, held=False, block=block, entries=small + 2 * passes)
 
 
@@ -125,8 +128,7 @@ def _first_that_fits(plans: list[Plan], budget: int) -> Plan:
 
 def _tiles(job: Job, measure: Measure, budget: int) -> Plan:
     base = _storage(job, measure, 1.35 * job.samples**2, budget, math.inf if job.accelerator else _SMALL)
-    sides = zip(job.widths, base.buckets, strict=True)
-    banks = [[widths[i] for i in bucket] for widths, side in sides for bucket in side]
+    banks = [widths for _, widths in _banks(job, base.buckets)]
     read = sum(len(bank) * max(bank) if base.held else chunk_width(bank) for bank in banks)
     grid = len(job.widths[0]) * len(job.widths[-1])
 
@@ -145,37 +147,45 @@ def _cross(job: Job, measure: Measure, budget: int) -> Plan:
     # Padding a layer costs its own product, and its pairs' as long as it stays narrower than the samples.
     cost = 2 * n * min(narrow, n) * (1 + job.pairs / job.layers * (not job.is_wide(job.widest)))
     plans = []
-    for hold_up_to in (math.inf if reused else _SMALL, 0):
+    # A layer that becomes a factor is read once, so a copy of it only spares the compiler a branch for each width.
+    factors = all(job.is_wide(side[0]) and len(set(side)) == 1 for side in job.widths)
+    most = math.inf if job.accelerator else _SMALL // 8 if factors else _SMALL
+    for hold_up_to, keep in ((most, reused), (0, reused), (0, False)):
         base = _storage(job, measure, cost, budget, hold_up_to)
-        work = Work(job.pairs * job.repeats, job.layers, n * job.shards, narrow, base.held, job.derivative)
-        plans += _cross_plans(job, replace(base, route="cross", measure=measure.tuned(work)))
+        work = Work(job.pairs * job.repeats, job.widths, n * job.shards, base.held or keep, job.derivative)
+        plans += _cross_plans(job, replace(base, route="cross", measure=measure.tuned(work), cached=work.cached))
     return _first_that_fits(plans, budget)
 
 
 def _cross_plans(job: Job, base: Plan) -> list[Plan]:
-    n, measure, back, shapes = job.samples, base.measure, 1 + job.derivative, _shapes(job, base.buckets)
-    fixed, passing = base.entries, 0
-    for layers, width in shapes:
+    n, measure, back, banks = job.samples, base.measure, 1 + job.derivative, _banks(job, base.buckets)
+    fixed, passing, side = base.entries, 0, 0
+    for k, widths in banks:
+        layers, width = len(widths), max(widths)
         rank, wide = n if job.is_wide(width) else width, job.is_wide(width)
+        side = max(side, rank)
         if wide:
-            fixed += layers * n * n * (1 + (len(shapes) > len(job.widths)))
+            fixed += layers * n * n * (1 + (len(banks) > len(job.widths)))
             passing = max(passing, 4 * n * width)
-        if measure.prepares and not (wide and measure.only_grades):
-            fixed += layers * rank * rank * back
+        if measure.prepares(k) and not (wide and measure.only_grades):
+            fixed += layers * rank * rank * back + (layers + 2) * n * rank * (base.cached and not base.held)
             passing = max(passing, 16 * rank * rank)
         passing = max(passing, 8 * rank * rank * measure.needs_square)
-    side = max(n if job.is_wide(width) else width for _, width in shapes)
     groups = min(len(base.buckets[0]) * len(base.buckets[-1]), job.pairs, 2)
     solver = measure.pair_buffers * (3 if job.accelerator else 1) * side * side + measure.pair_vectors * side
 
     def plan(rows: int, batch: int) -> Plan:
         pairs = batch * (solver * back + 2 * job.shards * side * side)
-        blocks = 3 * rows * side * back * (batch * job.shards if base.held else 1)
-        return replace(base, rows=rows, batch=batch, entries=fixed + max(passing, (pairs + blocks) * groups))
+        blocks = 3 * rows * side * back * (batch * job.shards if together else 1)
+        entries = fixed + max(passing, (pairs + blocks) * groups)
+        return replace(base, rows=rows, batch=batch, together=together, entries=entries)
 
     rows = n if base.held else min(n, max(2048, base.block // side))
-    wanted = 2**26 if job.accelerator else 2**20
-    batch = max(1, min(-(-job.pairs // job.devices), wanted // max(side * side, side * rows // 4), 256))
+    stacked = base.held or all(job.is_wide(max(widths)) for _, widths in banks)
+    together = stacked and (job.accelerator or rows * side <= 2**16)
+    # LAPACK's threads spin for a while after a call and slow the products down, so a solver gets long turns.
+    wanted = 2**26 if job.accelerator else 2**20 if together or measure.pair_vectors == 0 else 2**23
+    batch = max(1, min(-(-job.pairs // job.devices), wanted // max(side * side, side * rows // 4 * together), 256))
     plans = [plan(rows, size) for size in _halvings(batch, 1)]
     return plans + ([] if base.held else [plan(size, 1) for size in _halvings(rows, 32)])
 

@@ -1,7 +1,8 @@
 """The route through Gram tiles: about n²d operations a layer, and one product of the tiles for all pairs."""
 
 import math
-from functools import partial
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ def tile_cores(
     blocks, sizes = Blocks.of(counted.samples, plan.rows), [side.size for side in sides]
     height = blocks.size if derivative else Blocks.of(blocks.size, max(-(-blocks.size // 4), 128)).size
 
-    def packed(layer: Layer, diagonal: Array | None, i: Any, j: Any, strips: bool) -> tuple[Array, Array]:
+    def packed(layer: Layer, diagonal: Array | None, i: Any, j: Any, strips: bool) -> tuple[list[Array], Array]:
         """Tile (i, j) as runs of entries. In `strips`, only the part on and above its diagonal is computed."""
         starts, rows = (range(0, blocks.size, height), height) if strips else ([0], blocks.size)
 
@@ -47,21 +48,17 @@ def tile_cores(
                 tile += blocks.cut(offsets, i)[p] + blocks.cut(offsets, j)[q]
                 tile = jnp.where(valid & ((i != j) | (place[p] != place[q])), tile, 0)
             # Entries to the right of a strip's own square stand for their mirror images too.
-            runs.append(jnp.where(place[q] >= at + rows, math.sqrt(2) * tile, tile).ravel())
-        flat = jnp.concatenate(runs)
-        return jnp.pad(flat, (0, -len(flat) % _RUN)).reshape(-1, _RUN), diagonal
+            flat = jnp.where(place[q] >= at + rows, math.sqrt(2) * tile, tile).ravel()
+            runs.append(jnp.pad(flat, (0, -len(flat) % _RUN)).reshape(-1, _RUN))
+        return runs, diagonal
 
     def step(k: Any, diagonals: list[Any], strips: bool) -> tuple[Array, list[Array]]:
         """Step k joins each block with itself first, then with the next, the next but one, and so on."""
         i, distance = k % blocks.count, k // blocks.count
         tile = partial(packed, i=i, j=(i + distance) % blocks.count, strips=strips)
         tiles, found = zip(*(side.each(tile, own) for side, own in zip(sides, diagonals, strict=True)), strict=True)
-        squares = [jnp.sum(x * x, axis=2).sum(axis=1) for x in tiles]
-        if sizes[0] == sizes[-1] == 1:
-            cores = jnp.sum(tiles[0] * tiles[-1], axis=2).sum(axis=1)
-        else:
-            cores = matmul(tiles[0].transpose(1, 0, 2), tiles[-1].transpose(1, 2, 0)).sum(axis=0)
-        return jnp.concatenate([cores.ravel(), *squares]) * jnp.where(distance > 0, 2, 1), list(found)
+        total = reduce(jnp.add, [_inner_products(strip) for strip in zip(*tiles, strict=True)])
+        return total * jnp.where(distance > 0, 2, 1), list(found)
 
     if blocks.count == 1:
         total, diagonals = step(0, [None] * len(sides), True)
@@ -74,3 +71,13 @@ def tile_cores(
             total += compensated_fold(lambda k: step(k, diagonals, True)[0], first)
     cores, *squares = jnp.split(total, np.cumsum([sizes[0] * sizes[-1], *sizes[:-1]]))
     return cores.reshape(sizes[0], sizes[-1]), squares, diagonals
+
+
+def _inner_products(sides: Sequence[Float[Array, "layers runs run"]]) -> Float[Array, " sums"]:
+    """Of each layer of the first side with each of the last, and then of each layer with itself."""
+    a, b = sides[0], sides[-1]
+    if len(a) == len(b) == 1:
+        cores = jnp.sum(a * b, axis=2).sum(axis=1)
+    else:
+        cores = matmul(a.transpose(1, 0, 2), b.transpose(1, 2, 0)).sum(axis=0)
+    return jnp.concatenate([cores.ravel(), *(jnp.sum(x * x, axis=2).sum(axis=1) for x in sides)])

@@ -30,7 +30,7 @@ def by_embedding(c: Batch) -> Norms:
     return jnp.abs(jnp.linalg.eigvalsh(upper + upper.mT)).sum(-1) / 2
 
 
-def by_tridiagonal(c: Batch) -> Norms:
+def by_tridiagonal(c: Batch, by_rows: bool = False) -> Norms:
     """The fast CPU route, with an SVD for the pairs on which it reports that it lost digits."""
     if min(c.shape[1:]) < 32:
         return by_svd(c)
@@ -39,11 +39,16 @@ def by_tridiagonal(c: Batch) -> Norms:
         one, value, error = pair
         return lax.cond(error < 64 * eps(c), lambda: value, lambda: by_svd(one))
 
-    return lax.map(settle, (c, *tridiagonal_norm(c)))
+    return lax.map(settle, (c, *tridiagonal_norm(c, by_rows)))
 
 
 # A method's solver on a CPU and on an accelerator, where `tridiagonal` is missing or not batched.
-_SOLVERS = {"svd": (by_svd, by_svd), "eigh": (by_tridiagonal, by_embedding), "polar": (by_polar, by_polar)}
+_SOLVERS = {
+    "svd": (by_svd, by_svd),
+    "eigh": (by_tridiagonal, by_embedding),
+    "eigh by rows": (partial(by_tridiagonal, by_rows=True), by_embedding),
+    "polar": (by_polar, by_polar),
+}
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
@@ -51,7 +56,7 @@ def nuclear_norm(c: Batch, on_cpu: str, elsewhere: str) -> Norms:
     """‖C‖* for C = AᵀB with ‖A‖ = ‖B‖ = 1, by the method named for the platform.
 
     The gradient is the polar factor of C, so no singular vector is ever differentiated. It and the method
-    "eigh" need graded factors A and B (see `axes`).
+    "eigh" need graded factors A and B (see `axes`); "eigh by rows" needs only A, if B is as wide.
     """
     return lax.platform_dependent(c, cpu=_SOLVERS[on_cpu][0], default=_SOLVERS[elsewhere][1])
 

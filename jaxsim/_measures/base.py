@@ -50,12 +50,17 @@ class Work(NamedTuple):
     """The facts of a job from which a measure picks its solver."""
 
     pairs: int
-    layers: int
+    widths: tuple[tuple[int, ...], ...]
+    """Of each layer, by side."""
     samples: int
-    width: int
     cached: bool
     """Whether prepared layers stay in memory."""
     derivative: bool
+
+    @property
+    def width(self) -> int:
+        """The shorter side of the largest cross-covariance, were no layer replaced by its factor."""
+        return min(map(max, self.widths))
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,8 @@ class Measure:
     def tuned(self, work: Work) -> "Measure":
         return self
 
-    @property
-    def prepares(self) -> bool:
+    def prepares(self, side: int) -> bool:
+        """Whether the layers of the first set (0) or the second (1) go through `prepare`."""
         return False
 
     @property

@@ -28,7 +28,8 @@ class NBS(Measure):
     method: str = "auto"
     solvers: tuple[str, str] = ("svd", "polar")
     """The methods on a CPU and elsewhere."""
-    graded: bool = False
+    graded: tuple[int, ...] = ()
+    """The sides whose layers are graded."""
 
     name = "nbs"
     only_grades = True
@@ -43,11 +44,11 @@ class NBS(Measure):
         solvers = (self.method, self.method)
         if self.method == "auto":
             solvers = _method_on_cpu(work), method_on_accelerator(min(work.samples, work.width))
-        return replace(self, solvers=solvers, graded=work.derivative or "eigh" in solvers)
+        graded = (0, 1) if work.derivative else _graded_for_eigh(work) if "eigh" in solvers else ()
+        return replace(self, solvers=solvers, graded=graded)
 
-    @property
-    def prepares(self) -> bool:
-        return self.graded
+    def prepares(self, side: int) -> bool:
+        return side in self.graded
 
     @property
     def vectorises(self) -> bool:
@@ -57,7 +58,11 @@ class NBS(Measure):
         return graded_axes(layer.covariance())
 
     def compare(self, cross: Float[Array, "pairs i j"], traces: Float[Array, " pairs"]) -> Float[Array, " pairs"]:
-        return nuclear_norm(cross * divide(1, root(traces))[:, None, None], *self.solvers)
+        cross = cross * divide(1, root(traces))[:, None, None]
+        if len(self.graded) == 1:
+            solvers = [name.replace("eigh", "eigh by rows") for name in self.solvers]
+            return nuclear_norm(cross.mT if self.graded[0] else cross, *solvers)
+        return nuclear_norm(cross, *self.solvers)
 
     def own_core(self, layer: Summary) -> Array:
         return jnp.ones_like(layer.trace)
@@ -71,11 +76,19 @@ def method_on_accelerator(size: int) -> str:
     return "svd" if size <= 32 else "polar"
 
 
+def _graded_for_eigh(work: Work) -> tuple[int, ...]:
+    """Grading the smaller set is enough if every cross-covariance is square."""
+    if len(work.widths) == 2 and work.width < work.samples and len({*work.widths[0], *work.widths[1]}) == 1:
+        return (int(len(work.widths[1]) < len(work.widths[0])),)
+    return (0, 1)
+
+
 def _method_on_cpu(work: Work) -> str:
     """Choose "eigh" where the time it saves on the pairs pays for grading. Wide layers come graded."""
     if work.width >= work.samples:
         return "eigh" if work.samples >= 192 else "svd"
-    grading = work.layers * (1 + 0.4 * work.samples / work.width)
+    layers = sum(len(widths) for side, widths in enumerate(work.widths) if side in _graded_for_eigh(work))
+    grading = layers * (1 + 0.4 * work.samples / work.width)
     return "eigh" if work.width >= 384 and work.cached and work.pairs > grading else "svd"
 
 

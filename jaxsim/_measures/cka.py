@@ -57,8 +57,7 @@ class SqrtCKA(Measure):
 
     name = "sqrt_cka"
 
-    @property
-    def prepares(self) -> bool:
+    def prepares(self, side: int) -> bool:
         return True
 
     def prepare(self, layer: Moments) -> Float[Array, "d d"]:

@@ -64,17 +64,18 @@ def _summary(side: SideState, exact: bool) -> Summary:
 def _cores(state: State, measure: Measure, pairs: np.ndarray, traces: Array) -> Float[Array, " pairs"]:
     spec = state.spec
     narrow = min(max(spec.widths[0]), max(spec.widths[-1]))
-    measure = measure.tuned(Work(len(pairs), 0, narrow + 1, narrow, cached=False, derivative=False))
+    measure = measure.tuned(Work(len(pairs), spec.widths, narrow + 1, cached=False, derivative=False))
     buckets = [buckets_of(widths, 10 * narrow**2, 1) for widths in spec.widths]
 
-    def axes(side: SideState, bucket: tuple[int, ...]) -> Array | None:
-        if not measure.prepares:
+    def axes(k: int, bucket: tuple[int, ...]) -> Array | None:
+        if not measure.prepares(k):
             return None
+        side = state.sides[k]
         width = max(side.own[i].shape[1] for i in bucket)
         stack = jnp.stack([pad_to(pad_to(side.own[i][0], width).T, width) for i in bucket])
         return lax.map(lambda x: measure.prepare(_Stored(x)), stack)
 
-    maps = [[axes(side, bucket) for bucket in own] for side, own in zip(state.sides, buckets, strict=True)]
+    maps = [[axes(k, bucket) for bucket in own] for k, own in enumerate(buckets)]
 
     def of_buckets(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
         rows, columns = buckets[0][p], np.array(buckets[-1][q])
@@ -90,7 +91,8 @@ def _cores(state: State, measure: Measure, pairs: np.ndarray, traces: Array) -> 
 
             c = lax.switch(pair[0], [lambda layer=layer: block(layer) for layer in rows if layer in spec.strips])
             left, right = maps[0][p], maps[-1][q]
-            return c if left is None or right is None else matmul(left[pair[0]].T, matmul(c, right[pair[1]]))
+            c = c if right is None else matmul(c, right[pair[1]])
+            return c if left is None else matmul(left[pair[0]].T, c)
 
         batch = max(1, min(64, 2**21 // (height * len(span))))
         return over_pairs(cross, indices, traces[places], measure, batch, Devices(), batched=False)
