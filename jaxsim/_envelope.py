@@ -71,13 +71,14 @@ def discrepancy(
 ) -> Discrepancy:
     """The `envelope` of every pair of layers, and how differently CKA and NBS order them.
 
-    For a set against itself, the orderings take distinct pairs only.
+    Without `b` the set meets itself, and the orderings take distinct pairs only. Costs `pairwise` by "cka",
+    "nbs" and "sqrt_cka", and an SVD of each layer.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> float(discrepancy([x, x[:, :6], x[:, :1]]).kendall_tau)
     1.0
     """
-    sets = layer_sets(layer_axis, a=a, b=None if b is a else b)
+    sets = layer_sets(layer_axis, a=a, b=b)
     found = _envelopes(gather_inputs(sets, mask, reduce, feature_axis), Task(None, check_limit(memory_limit)))
     within = len(sets) == 1
     tau, discordant = _orderings(found.cka, found.nbs, within)

@@ -54,7 +54,8 @@ def rbf_cka(
     """CKA of the kernels exp(−D / (2 · bandwidth² · median D)), from 0 to 1.
 
     D holds all n² squared distances. It has the invariances of `cka`. NaN where `cka` is, and where the median
-    distance is 0. Costs n²d, and the memory of several n x n matrices.
+    distance is 0. Costs n²d, and the memory of about ten n x n matrices. Above 8 GiB (some 14,000 samples) it
+    is refused: use `pairwise` with a `memory_limit`.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(rbf_cka(x, x**2, bandwidth=0.5)), 3)

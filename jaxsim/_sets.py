@@ -33,7 +33,8 @@ def pairwise(
     """Score every layer of `a` against every layer of `b`, or of `a` itself.
 
     `measure` is the name of a measure, that function, or any f(x, y) that returns a scalar. `memory_limit`
-    is the working memory in bytes, beyond the inputs (default 1 GiB). Each layer is prepared once. An
+    is the working memory in bytes, beyond the inputs; without one the planner aims at 1 GiB. Each layer is
+    prepared once. CKA then costs the lesser of n²d a layer and nd² a pair, and NBS min(n, d)² · n a pair. An
     undefined layer gives NaN in its own cells only. Distances come from 1 − NBS, so they do not resolve
     below about 3e-3 of a layer's size; the single-pair functions do.
 

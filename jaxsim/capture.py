@@ -16,7 +16,7 @@ from typing import Any, cast
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from jaxsim._inputs.layers import as_patterns, select
+from jaxsim._inputs.names import as_patterns, select
 
 __all__ = ["equinox", "linen", "nnx", "torch"]
 
@@ -24,7 +24,13 @@ Wanted = str | Iterable[str] | None
 
 
 def linen(model: Any, variables: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> OrderedDict[str, Any]:
-    """Activations of `model.apply(variables, ...)` for a Flax Linen module, named as in "block/Dense_0"."""
+    """Activations of `model.apply(variables, ...)` for a Flax Linen module, named as in "block/Dense_0".
+
+    >>> import flax.linen as nn
+    >>> model, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)]), np.ones((4, 3))
+    >>> list(linen(model, model.init(jax.random.key(0), x), x))
+    ['layers_0', 'layers_2']
+    """
     import flax.linen as nn
 
     recorder = _Recorder()
@@ -42,6 +48,10 @@ def nnx(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ordered
     """Activations of a Flax NNX module, named by attribute path as in "blocks/0/linear".
 
     The call updates the model's variables, such as batch statistics, as a plain call does.
+
+    >>> from flax.nnx import Linear, Rngs, Sequential
+    >>> list(nnx(Sequential(Linear(3, 8, rngs=Rngs(0)), Linear(8, 2, rngs=Rngs(1))), np.ones((4, 3))))
+    ['layers/0', 'layers/1']
     """
     from flax import nnx
 
@@ -65,7 +75,12 @@ def nnx(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ordered
 def equinox(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> OrderedDict[str, Any]:
     """Activations of an Equinox module, named by tree path as in "layers/0".
 
-    For a model that takes one example: `jax.vmap(lambda x: capture.equinox(model, x))(batch)`.
+    A model that takes one example goes under `vmap`:
+
+    >>> import equinox as eqx
+    >>> model = eqx.nn.MLP(3, 2, 8, 1, key=jax.random.key(0))
+    >>> jax.vmap(lambda x: equinox(model, x))(np.ones((4, 3)))["layers/0"].shape
+    (4, 8)
     """
     import equinox as eqx
 
@@ -110,7 +125,8 @@ def equinox(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ord
 def torch(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> OrderedDict[str, Any]:
     """Activations of a PyTorch module, named as in `named_modules`, without gradients.
 
-    They are copies, so a later in-place operation does not change them. Call `model.eval()` first.
+    They are copies, so a later in-place operation does not change them. Call `model.eval()` first:
+    `capture.torch(model.eval(), images, layers="layer?")`.
     """
     import torch
 

@@ -34,7 +34,7 @@ Score = Float[Array, "..."]
 
 
 def linear(x: Any) -> Kernel:
-    """XXᵀ for `x` of shape (..., samples, features) with its columns centred. All NaN if `x` is not finite.
+    """XXᵀ for `x` of shape (..., samples, features) with its columns centred. All NaN if `x` is not finite. Costs n²d.
 
     >>> linear(np.array([[1.0], [3.0]]))
     Array([[ 1., -1.],
@@ -44,7 +44,7 @@ def linear(x: Any) -> Kernel:
 
 
 def rbf(x: Any, *, bandwidth: float = 1.0) -> Kernel:
-    """The centred kernel of `jaxsim.rbf_cka`. All NaN where the median distance is 0.
+    """The centred kernel of `jaxsim.rbf_cka`. All NaN where the median distance is 0. Costs n²d.
 
     >>> rbf(np.random.default_rng(0).normal(size=(3, 10, 4))).shape
     (3, 10, 10)
@@ -104,6 +104,8 @@ def nbs(k: Any, l: Any, *, center: bool = True) -> Score:
 def bures_distance(k: Any, l: Any, *, center: bool = True) -> Score:
     """√(tr K + tr L − 2 `fidelity`): the Procrustes distance of any features with these kernels. Costs n³.
 
+    From 0 up, and 0 below 1e-5 of the features' size in float32. A zero kernel gives the root of the other's trace.
+
     >>> round(float(bures_distance(np.diag([4.0, 1.0]), np.eye(2), center=False)), 4)
     1.0
     """
@@ -123,7 +125,7 @@ def envelope(k: Any, l: Any, *, center: bool = True) -> Envelope:
 @partial(jnp.vectorize, signature="(n,n)->(n,n)")
 def _center(k: Array) -> Array:
     centred = double_center(k, jnp.ones(len(k), bool), Devices())
-    return jnp.where(jnp.abs(centred).max() <= 4 * eps(k) * jnp.abs(k).max(), 0, centred)
+    return jnp.where(jnp.isfinite(k).all() & (jnp.abs(centred).max() <= 4 * eps(k) * jnp.abs(k).max()), 0, centred)
 
 
 @jax.jit

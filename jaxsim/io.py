@@ -12,7 +12,8 @@ from tokenize import TokenError
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxsim._inputs.layers import as_patterns, key_order, ordered, select
+from jaxsim._inputs.layers import key_order, ordered
+from jaxsim._inputs.names import as_patterns, select
 
 __all__ = ["load"]
 

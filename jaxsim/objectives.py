@@ -110,7 +110,9 @@ def alignment_loss(
     """The weighted mean of a loss over (student, teacher) pairs of layers, given by name or index.
 
     `measure` is "cka", "debiased_cka", "nbs" or "procrustes_distance". By default the shorter set is spread
-    evenly over the longer, first with first and last with last; a single layer meets the last.
+    evenly over the longer, first with first and last with last; a single layer meets the last. `weights` has one
+    entry a pair, and is divided by its sum. The range is that of the measure's own loss, and the cost that of
+    `paired`.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> loss = alignment_loss({"s": x}, {"t0": x**2, "t1": -x}, pairs=[("s", "t1")], measure="nbs")

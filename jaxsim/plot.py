@@ -10,6 +10,7 @@ import numpy as np
 from jaxsim._classes.profile import Profile
 from jaxsim._envelope import Discrepancy
 from jaxsim._measures.bounds import Envelope
+from jaxsim._measures.registry import MEASURES
 from jaxsim._results import LayerMatrix, LayerSeries, printable
 from jaxsim._stats.permutation import PairwisePermutationTest
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["envelope", "heatmap", "profile", "series"]
 
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # layer names are text, whatever they hold
-_SIMILARITIES = ("cka", "debiased_cka", "rbf_cka", "sqrt_cka", "cka_chance", "nbs")
+_SIMILARITIES = [name for name, measure in MEASURES.items() if not measure().distance]
 
 
 def heatmap(

@@ -51,7 +51,8 @@ def permutation_test(
     """Test whether `x` and `y` are more alike than with the rows of `y` shuffled, by any built-in measure.
 
     The p-value is at least 1 / (permutations + 1), and NaN where the score is. Padded sequences change places
-    only with sequences of the same mask, which keeps the test exact.
+    only with sequences of the same mask, which keeps the test exact. The layers are prepared once, so a
+    permutation costs about n² for CKA, and one solve for NBS.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(permutation_test(x, x[:, :4], key=jax.random.key(0), permutations=99).p_value), 3)
@@ -77,6 +78,8 @@ def pairwise_permutation_test(
     **measure_options: Any,
 ) -> PairwisePermutationTest:
     """`permutation_test` for every pair of layers. One set of permutations serves all cells.
+
+    `adjusted_p_value` holds the family-wise error rate. The cost is that of `permutation_test` for each pair.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> test = pairwise_permutation_test([x[:, :4]], [x[:, :2], x[:, 4:]], key=jax.random.key(0))

@@ -13,16 +13,16 @@ import jax
 import numpy as np
 
 from jaxsim._engine.limits import check_limit, require
+from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.checks import checked_inputs
-from jaxsim._inputs.layers import Layers, layer_sets
-from jaxsim._inputs.offsets import without_offsets
-from jaxsim._inputs.ragged import padded
-from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.rows import Reduce
 from jaxsim._measures.registry import resolve
 from jaxsim._results import LayerMatrix
 from jaxsim._streaming.batch import updated
+from jaxsim._streaming.inputs import checked_batch
 from jaxsim._streaming.scores import stream_scores
-from jaxsim._streaming.state import Spec, State, empty, merged
+from jaxsim._streaming.state import FORMAT_VERSION, Spec, State, empty, merged
 
 __all__ = ["State", "accumulate", "compute", "init", "merge", "update"]
 
@@ -58,13 +58,10 @@ def init(
         raise ValueError(f"estimator must be 'exact' or 'minibatch', but is {estimator!r}.")
     sets = layer_sets(layer_axis, a=a, b=b)
     inputs = checked_inputs(sets, None, reduce, feature_axis)
-    widths = tuple(tuple(map(inputs.layout.width, layers.shapes)) for layers in sets)
-    spec = Spec(estimator, tuple(layers.names for layers in sets), widths, inputs.layout, layer_axis)
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(_empty.eval_shape(spec, inputs.dtype)))
+    spec = Spec.of(estimator, sets, inputs.layout, layer_axis)
+    what = f"The {estimator} state of layers up to {max(map(max, spec.widths)):,} wide"
     remedy = "Use estimator='minibatch', pool or drop the widest layers, or raise memory_limit."
-    require(
-        size, check_limit(memory_limit), f"The {estimator} state of layers up to {max(map(max, widths)):,} wide", remedy
-    )
+    require(spec.bytes(inputs.dtype), check_limit(memory_limit), what, remedy)
     return _empty(spec, inputs.dtype)
 
 
@@ -78,7 +75,7 @@ def update(state: State, a: Any, b: Any = None, *, mask: Any = None) -> State:
     >>> update(init([x]), [x[:30]]).count
     30
     """
-    return _updated(state, *_batch(state.spec, a, b, mask))
+    return _updated(state, *checked_batch(state.spec, a, b, mask))
 
 
 def merge(state: State, other: State) -> State:
@@ -95,12 +92,13 @@ def merge(state: State, other: State) -> State:
     return _merged(state, other)
 
 
-def compute(state: State, *, measure: Any = None) -> LayerMatrix:
+def compute(state: State, *, measure: Any = None, **measure_options: Any) -> LayerMatrix:
     """The scores of all pairs of layers so far.
 
     An exact stream gives "cka" (the default), "cka_chance", "sqrt_cka", "nbs", "shape_distance" and
     "procrustes_distance"; the distances do not resolve below about 3e-3. A minibatch stream gives
-    "debiased_cka". An empty state gives NaN.
+    "debiased_cka". An empty state gives NaN. A pair costs d² for "cka", and d³ for "sqrt_cka" and the Bures family,
+    which takes `method`.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> compute(update(init([x], [-x]), [x], [-x]), measure="nbs")
@@ -108,8 +106,10 @@ def compute(state: State, *, measure: Any = None) -> LayerMatrix:
     0    1.0000
     """
     spec, allowed = state.spec, _MEASURES[state.spec.estimator]
+    if not is_traced(state) and (version := np.asarray(state.version).max()) > FORMAT_VERSION:
+        raise ValueError(f"This state has format version {version}, so it needs a later release of jaxsim.")
     try:
-        chosen = resolve(allowed[0] if measure is None else measure, {}, allowed)
+        chosen = resolve(allowed[0] if measure is None else measure, measure_options, allowed)
     except ValueError as error:
         raise ValueError(f"With estimator={spec.estimator!r}, {error}") from None
     return LayerMatrix(stream_scores(state, chosen), spec.names[0], spec.names[-1], chosen.name)
@@ -136,7 +136,7 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
                     )
                     raise TypeError(f"it must be a dict with 'a' and optionally 'b' and 'mask', but {got}.")
                 state = state or init(batch["a"], batch.get("b"), **init_options)
-                arguments = _batch(state.spec, batch["a"], batch.get("b"), batch.get("mask"))
+                arguments = checked_batch(state.spec, batch["a"], batch.get("b"), batch.get("mask"))
             except (ValueError, TypeError) as error:
                 error.args = (f"Batch {number}: {error}",)
                 error.state = state  # pyright: ignore[reportAttributeAccessIssue]
@@ -146,39 +146,3 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
     if state is None:
         raise ValueError("accumulate got no batches.")
     return state
-
-
-def _batch(spec: Spec, a: Any, b: Any, mask: Any) -> tuple[Inputs, list[np.ndarray]]:
-    """The checked and padded inputs, and for each side the offsets that they lost, as two float32 each."""
-    if (b is None) != (len(spec.names) == 1):
-        raise ValueError(f"The state was made {'with' if b is None else 'without'} b, so every batch must match.")
-    sets = [_matched(*side) for side in zip(layer_sets(spec.layer_axis, a=a, b=b), spec.names, strict=True)]
-    inputs = checked_inputs(sets, mask, spec.layout.reduce, spec.layout.feature_axis)
-    for layers, widths in zip(sets, spec.widths, strict=True):
-        for i, (shape, width) in enumerate(zip(layers.shapes, widths, strict=True)):
-            if spec.layout.width(shape) != width:
-                raise ValueError(
-                    f"{layers.describe(i)} has shape {shape}, so {spec.layout.width(shape)} features, but the "
-                    f"state was made for {width}. Only the samples, and positions that are reduced, may vary."
-                )
-    inputs, removed = without_offsets(inputs)
-    offsets = []
-    for side, found in zip(inputs.sides, removed, strict=True):
-        widths = spec.widths[len(offsets)]
-        sizes = widths if len(side) > 1 else (sum(widths),)
-        offset = np.concatenate([np.zeros(n) if x is None else x.ravel() for x, n in zip(found, sizes, strict=True)])
-        high = offset.astype(np.float32)
-        offsets.append(np.stack([high, (offset - high).astype(np.float32)]) if spec.exact else np.zeros(0, np.float32))
-    return padded(inputs), offsets
-
-
-def _matched(layers: Layers, names: tuple[str, ...]) -> Layers:
-    if layers.names == names:
-        return layers
-    for name in names:
-        if name not in layers.names:
-            raise ValueError(f"{layers.label.format(name)} is missing. The batch has: {', '.join(layers.names)}.")
-    for i, name in enumerate(layers.names):
-        if name not in names:
-            raise ValueError(f"{layers.describe(i)} is not in the state, which has: {', '.join(names)}.")
-    return layers.take([layers.names.index(name) for name in names])

@@ -25,6 +25,6 @@ def relative(actual, expected):
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
 
 
-def close(actual, expected, atol=3e-6, rtol=3e-6):
+def close(actual, expected, atol=3e-6, rtol=3e-6, nan=False):
     assert np.shape(actual) == np.shape(expected) or np.ndim(expected) == 0
-    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, atol=atol, rtol=rtol)
+    np.testing.assert_allclose(np.asarray(actual, np.float64), expected, atol=atol, rtol=rtol, equal_nan=nan)

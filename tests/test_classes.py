@@ -80,10 +80,10 @@ def test_profile():
     layers = [np.ones((60, 3)), Z, *related(60, (9, 80))]
     result = jaxsim.profile(layers, LABELS, k=KS)
     found = np.column_stack([result.fisher_ratio, result.cosine_separation, result.label_entropy])
-    close(found, [[np.nan] * 5, *(expected(z, LABELS) for z in layers[1:])])
-    close(result.participation_ratio, [np.nan, *map(reference.participation_ratio, layers[1:])])
+    close(found, [[np.nan] * 5, *(expected(z, LABELS) for z in layers[1:])], nan=True)
+    close(result.participation_ratio, [np.nan, *map(reference.participation_ratio, layers[1:])], nan=True)
     for values, f in ((result.adjacent_cka, reference.cka), (result.adjacent_nbs, reference.nbs)):
-        close(values, [np.nan, f(*layers[1:3]), f(*layers[2:])])
+        close(values, [np.nan, f(*layers[1:3]), f(*layers[2:])], nan=True)
     assert result.to_pandas().loc["2", "label_order(4)"] == result.label_order[2, 1]
     assert len(repr(result).splitlines()) == 5
 
@@ -102,3 +102,11 @@ def test_profile():
 def test_errors(labels, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jaxsim.label_entropy(Z, labels, **options)
+
+
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_a_missing_label_is_no_class(missing):
+    z, labels = np.array([0.0, 2.0, 4.0, 6.0, 9.0]), np.array(["a", "a", "None", "None", missing], object)
+    with pytest.raises(ValueError, match="missing value"):
+        jaxsim.fisher_ratio(z, labels)
+    close(jaxsim.fisher_ratio(z, labels, mask=np.arange(5) < 4), 8)

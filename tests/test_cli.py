@@ -101,3 +101,8 @@ def test_demo(capsys):
     assert sorted(path.name for path in Path("jaxsim-demo").iterdir()) == ["cka.png", "nbs.png"]
     accuracies = [float(word[:-1]) for word in capsys.readouterr().out.split() if word.endswith("%")]
     assert len(accuracies) == 2 and min(accuracies) > 93
+
+
+def test_a_layer_axis_that_does_not_apply_is_reported(capsys):
+    assert run("compare b.npz --layers y --layer-axis 0")["rows"] == ["y"]
+    assert "--layer-axis does not apply" in capsys.readouterr().err

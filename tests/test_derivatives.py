@@ -8,6 +8,9 @@ from data import MEASURES, close, normal, related, relative
 
 import jaxsim
 from jaxsim import gram, objectives
+from jaxsim._engine.job import Job
+from jaxsim._engine.plan import make_plan
+from jaxsim._measures.cka import DebiasedCKA
 
 
 def on_kernels(f):
@@ -58,6 +61,7 @@ def test_both_modes_under_every_transformation(name, x64):
     plain = jax.jit(FUNCTIONS[name])
     slope = difference(plain, point, direction)
     (value, forward), backward = jax.jit(lambda p, d: (jax.jvp(f, p, d), jax.grad(f, (0, 1))(*p)))(point, direction)
+    assert slope != 0
     close(value, plain(*point), 1e-12, 1e-12)
     close(forward, slope, 1e-7, 1e-6)
     close(sum(np.vdot(g, d) for g, d in zip(backward, direction, strict=True)), slope, 1e-7, 1e-6)
@@ -101,9 +105,11 @@ def test_kernels_and_features_give_one_gradient(widths):
     assert relative(jax.jit(jax.grad(FUNCTIONS["gram.nbs"]))(x, y), np.asarray(jax.grad(jaxsim.nbs)(x, y))) < 1e-4
 
 
+@pytest.mark.filterwarnings("ignore:The derivative of")
 def test_small_tiles_give_the_same_gradient():
     x, y = related(90, (100, 120))
-    gradients = [jax.jit(jax.grad(all_pairs("debiased_cka", memory_limit=limit)))(x, y) for limit in (None, 3 << 20)]
+    assert make_plan(Job(90, ((100,), (120,)), 1, 4, 1_400_000, derivative=True), DebiasedCKA()).rows < 90
+    gradients = [jax.jit(jax.grad(all_pairs("debiased_cka", memory_limit=limit)))(x, y) for limit in (None, 1_400_000)]
     assert relative(gradients[1], np.asarray(gradients[0])) < 1e-5
 
 
@@ -147,7 +153,7 @@ def test_singular_points(name, n, d):
         if name == "procrustes":
             close(value, y.var(axis=0).sum() * mask.any())
         else:
-            close(value, np.nan if name == "shape_distance" else 1, 0, 0)
+            close(value, np.nan if name == "shape_distance" else 1, 0, 0, nan=True)
             assert not any(g.any() for g in gradients)
 
 

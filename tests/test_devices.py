@@ -79,7 +79,7 @@ def test_the_other_functions_accept_sharded_arrays():
     close(jaxsim.align(x, y), np.asarray(jaxsim.align(*A[:2])), 1e-4)
     close(jaxsim.label_entropy(x, labels), reference.label_entropies(A[0], labels, 16).mean())
     close(jaxsim.stats.influence(x, y)[0], reference.cka(*A[:2]) - reference.cka(A[0][1:], A[1][1:]))
-    close(jaxsim.pool(x, mask=MASK), np.where(MASK[:, None], A[0], np.nan))
+    close(jaxsim.pool(x, mask=MASK), np.where(MASK[:, None], A[0], np.nan), nan=True)
 
 
 @each_mesh

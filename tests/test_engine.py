@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +90,18 @@ def test_a_users_function_gets_plain_rows():
     result = jaxsim.pairwise(A, measure=f, mask=mask, weight=jnp.float32(2))
     close(result, reference.matrix(lambda x, y: 2 * x[mask].mean(axis=1).sum() + y.shape[1], A, A), atol=1e-4)
     assert result.measure == "f"
+
+
+def test_a_wrapper_of_a_measure_is_a_users_function():
+    wrapper = functools.wraps(jaxsim.cka)(lambda x, y: 1 - jaxsim.cka(x, y))
+    close(jaxsim.pairwise(A[:1], B[:1], measure=wrapper), [[1 - reference.cka(A[0], B[0])]])
+
+
+def test_a_users_function_may_return_a_flag_but_not_take_a_list():
+    flags = jaxsim.pairwise(A[:3], B, measure=lambda x, y: x[0, 0] > y[0, 0])
+    assert flags.values.tolist() == [[x[0, 0] > y[0, 0] for y in B] for x in A[:3]]
+    with pytest.raises(TypeError, match="option 'sizes' is a list"):
+        jaxsim.pairwise(A, measure=lambda x, y, sizes: 0.0, sizes=[1, 2])
 
 
 def test_the_route_follows_the_shapes():

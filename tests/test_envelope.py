@@ -111,3 +111,8 @@ def test_orderings_use_distinct_defined_pairs():
     tau = kendalltau(cka, nbs).statistic
     assert tau < 1 and np.isnan(result.envelope.upper[6]).all()
     close([result.kendall_tau, result.discordant_fraction], [tau, (1 - tau) / 2])
+
+
+def test_a_set_given_twice_is_two_sets_as_under_jit():
+    a = related(30, (3, 3, 3))
+    assert not jaxsim.discrepancy(a, a).within and jaxsim.discrepancy(a).within

@@ -41,3 +41,10 @@ def test_scale_and_constant_kernels():
 def test_wrong_shapes(k, l):
     with pytest.raises(ValueError, match="shape"):
         gram.nbs(k, l)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_one_bad_entry_in_a_large_kernel(bad):
+    k = np.eye(256, dtype=np.float32)
+    k[0, 0] = bad
+    assert np.isnan(gram.fidelity(k, np.eye(256)))

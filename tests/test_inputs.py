@@ -129,3 +129,25 @@ import jaxsim
 assert all(jax.config.values[name] == value for name, value in before.items())
 print({"matplotlib", "torch", "flax", "equinox", "pandas", "sklearn"} & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("padding", [0, 1e30, np.nan])
+def test_a_traced_mask_keeps_padding_out_of_the_offset(padding):
+    x, y = (z.reshape(20, 5, 3) for z in related(100, (3, 3), dtype=np.float64))
+    mask = np.arange(100).reshape(20, 5) % 3 == 1
+    stack = np.where(mask[:, :, None, None], np.stack([x, y], axis=2) + 1e6, padding)
+    options = dict(reduce="tokens", layer_axis=2)
+
+    @jax.jit
+    def scores(mask):
+        state = jaxsim.streaming.update(jaxsim.streaming.init(stack, **options), stack, mask=mask)
+        return jaxsim.pairwise(stack, mask=mask, **options).values[0, 1], jaxsim.streaming.compute(state).values[0, 1]
+
+    close(scores(mask), [reference.cka(x[mask], y[mask])] * 2)
+
+
+def test_a_warning_points_at_a_script_beside_the_package():
+    script = compile("jaxsim.adjacent(layers)", jaxsim.__path__[0] + "_try.py", "exec")
+    with pytest.warns(UserWarning, match="true order is unknown") as caught:
+        exec(script, {"jaxsim": jaxsim, "layers": dict(zip("ab", related(9, (2, 2)), strict=True))})
+    assert caught[0].filename.endswith("jaxsim_try.py")

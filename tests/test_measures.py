@@ -11,6 +11,7 @@ from data import MEASURES, SIMILARITIES, close, normal, related, rotation
 
 import jaxsim
 from benchmarks import reference
+from jaxsim import streaming
 
 X = normal(64, 32)
 Y = X + normal(64, 32, seed=1)
@@ -84,7 +85,7 @@ def test_undefined_is_nan(name):
     for rows in range(4 if name == "debiased_cka" else 2):
         assert np.isnan(score(name, X, Y, np.arange(64) < rows))
     constant = score(name, np.broadcast_to(X[0] + 0.1, X.shape), Y)
-    close(constant, np.linalg.norm(reference.center(Y)) if name == "procrustes_distance" else np.nan)
+    close(constant, np.linalg.norm(reference.center(Y)) if name == "procrustes_distance" else np.nan, nan=True)
 
 
 def test_vanishing_kernels_are_nan():
@@ -173,6 +174,8 @@ LOWERED = {name: getattr(jaxsim, name) for name in [*MEASURES, "align"]} | {
     "svd": lambda x, y: jaxsim.nbs(x, y, method="svd"),
     "pairwise": lambda x, y: jaxsim.pairwise([x, y], measure="debiased_cka").values.sum(),
     "gram": lambda x, y: sum(jaxsim.gram.envelope(jaxsim.gram.linear(x), jaxsim.gram.rbf(y))[:3]),
+    "stream": lambda x, y: streaming.compute(streaming.update(streaming.init([x, y]), [x, y]), measure="nbs").values,
+    "interval": lambda x, y: jaxsim.stats.interval(x, y).low,
     "envelope": lambda x, y: jaxsim.envelope(x, y).tight_upper,
     "profile": lambda x, y: sum(map(jnp.sum, jax.tree.leaves(jaxsim.profile([x, y], LABELS)))),
 }

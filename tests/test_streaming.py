@@ -1,3 +1,4 @@
+import dataclasses
 from dataclasses import replace
 
 import chex
@@ -55,7 +56,7 @@ def test_scales_offsets_and_undefined_layers():
     close(streaming.compute(stream([x * 1e25 for x in A], [y * 1e-25 for y in B])), expected)
     close(streaming.compute(stream([x.astype(float) + 1e9 for x in A], B)), expected)
     broken = [np.full_like(A[0], 0.1), np.where(np.eye(66, 9, -50), np.nan, A[1]), A[2]]
-    close(streaming.compute(stream(broken, B)), expected * [[np.nan], [np.nan], [1]])
+    close(streaming.compute(stream(broken, B)), expected * [[np.nan], [np.nan], [1]], nan=True)
     assert np.isnan(streaming.compute(streaming.init(A, B))).all()
 
 
@@ -147,3 +148,8 @@ def test_progress_shows_only_when_wanted(capsys):
     assert capsys.readouterr().err == ""
     stream(A, B, progress=True)
     assert "3batch" in capsys.readouterr().err
+
+
+def test_a_state_from_a_later_release_is_refused():
+    with pytest.raises(ValueError, match="format version 2"):
+        streaming.compute(dataclasses.replace(streaming.init([np.eye(3)]), version=np.int32(2)))

@@ -26,7 +26,7 @@ def fisher_ratio(
 
     For more classes, numerator and denominator are each averaged over all pairs of classes. Unchanged by
     translation, rotation and scaling. Classes that collapse to points give a large finite value, and a
-    constant layer NaN.
+    constant layer NaN. `num_classes` is needed only where the labels are traced.
 
     >>> round(float(fisher_ratio(np.array([0.0, 2.0, 4.0, 6.0]), ["a", "a", "b", "b"])), 3)
     8.0
@@ -46,7 +46,7 @@ def cosine_separation(
     """The mean cosine distance between classes over that within classes; 1 is no separation. Costs n·d.
 
     Unchanged by rotation and by scaling any row, but not by translation. NaN if all rows point the same way,
-    or if no class has two samples.
+    or if no class has two samples. `num_classes` is needed only where the labels are traced.
 
     >>> z = np.array([[1.0, 0.0], [1.0, 1.0], [-1.0, 0.0], [-1.0, -1.0]])
     >>> round(float(cosine_separation(z, [0, 0, 1, 1])), 3)
@@ -70,6 +70,7 @@ def label_entropy(
 
     From 0 to log₂(classes); ties go to the lower index. A tuple of k adds a leading axis, and costs one search
     of n²d. It has the invariances of `cosine_separation`. NaN for k ≥ n, or if all rows point the same way.
+    `per_sample` gives each sample's entropy. `num_classes` is needed only where the labels are traced.
 
     >>> z = np.array([[1.0, 0.0], [1.0, 0.1], [1.0, 0.2], [0.0, 1.0], [0.1, 1.0], [0.2, 1.0]])
     >>> label_entropy(z, [0, 0, 0, 1, 1, 1], k=(2, 4, 6))
@@ -91,7 +92,8 @@ def label_order(
 ) -> Float[Array, "..."]:
     """1 − LLE(k) / its exact mean under shuffled labels: 1 for pure neighbourhoods, and 0 at chance.
 
-    Negative where labels mix more than by chance. NaN where `label_entropy` is, and for k = 1.
+    Negative where labels mix more than by chance. NaN where `label_entropy` is, and for k = 1. It has the
+    options, the invariances and the cost of `label_entropy`.
 
     >>> z = np.array([[1.0, 0.0], [1.0, 0.1], [1.0, 0.2], [0.0, 1.0], [0.1, 1.0], [0.2, 1.0]])
     >>> float(label_order(z, [0, 0, 0, 1, 1, 1], k=2))

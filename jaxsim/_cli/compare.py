@@ -20,6 +20,7 @@ from jaxsim._measures.registry import resolve
 from jaxsim._results import LayerMatrix, number, table
 from jaxsim._sets import pairwise
 from jaxsim._stats.permutation import PairwisePermutationTest, pairwise_test, permutation_keys, permuted_scores
+from jaxsim._streaming.state import Spec
 
 _HIGH_CHANCE = 0.1
 _ALPHA = 0.05
@@ -38,7 +39,7 @@ def compare(arguments: Namespace) -> None:
 
     def score(name: str, **options: Any) -> LayerMatrix:
         if state is not None:
-            return streaming.compute(state, measure=name)
+            return streaming.compute(state, measure=name, **options)
         return pairwise(*sets, measure=name, memory_limit=limit, **rows, **options)
 
     result = score(measure.name, **options)
@@ -79,9 +80,7 @@ def _batch_size(arguments: Namespace, sets: list[Any], rows: dict[str, Any], mea
     if arguments.batch_size or whole or measure.unbiased:
         return arguments.batch_size
     limit, size = (arguments.memory_limit or DEFAULT_LIMIT, 4 * sum(x.size for x in jax.tree.leaves(inputs.sides)))
-    widths = [[inputs.layout.width(shape) for shape in layers.shapes] for layers in checked]
-    own = sum(width**2 for side in widths for width in side)
-    moments = 8 * (own + (math.prod(map(sum, widths)) if len(sets) == 2 else (sum(widths[0]) ** 2 - own) // 2))
+    moments = Spec.of("exact", checked, inputs.layout, None).bytes(inputs.dtype)
     if size <= limit or moments > min(size, arguments.memory_limit or size):
         return None
     return 2 ** int(math.log2(max(1, inputs.sequences * limit / (8 * size))))

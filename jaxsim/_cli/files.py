@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim._inputs.layers import layer_sets, select
+from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.names import select
 from jaxsim._inputs.rows import as_stack
+from jaxsim._warn import warn
 from jaxsim.io import load
 
 FORMAT_VERSION = 1
@@ -28,7 +30,10 @@ def read_array(path: Path) -> np.ndarray:
 
 def read_layers(path: Path, names: list[str] | None, layer_axis: int | None) -> Any:
     """A mapping of layers; with a layer axis, a file of one array is a stack, whose layers are numbered."""
-    if layer_axis is None or len(load(path)) > 1:
+    if layer_axis is not None and len(load(path)) > 1:
+        warn(f"{path} holds several arrays, so each is one layer and --layer-axis does not apply to it.")
+        layer_axis = None
+    if layer_axis is None:
         return load(path, layers=names)
     (layers,) = layer_sets(layer_axis, layers=read_array(path))
     stack = as_stack(layers.arrays[0], layers.axis)

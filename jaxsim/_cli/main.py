@@ -1,6 +1,7 @@
 """The arguments of the command, and how it reports errors."""
 
 import argparse
+import os
 import re
 import sys
 import warnings
@@ -54,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--layers-b", nargs="+", metavar="NAME", help="the layers of B, if not those of --layers")
     add("--method", choices=get_args(Method), help="the solver for nbs and the distances")
     add("--bandwidth", type=float, help="for rbf_cka")
-    add("--memory-limit", type=size, metavar="SIZE", help="working memory, such as 512MiB (default: 1GiB)")
+    add("--memory-limit", type=size, metavar="SIZE", help="working memory, such as 512MiB (default: aim at 1GiB)")
     add("--batch-size", type=count, metavar="N", help="stream N samples at a time; larger files stream by themselves")
     add("--permutations", type=count, metavar="N", help="test each cell against N shuffles of the samples")
     add("--seed", type=int, default=0, help="for the shuffles (default: 0)")
@@ -86,6 +87,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.run(arguments)
         except ModuleNotFoundError as error:
             message = f"{error}. Install jaxsim with the extra 'demo' or 'plot', as in: pip install '.[demo]'"
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
+            return 1
         except (OSError, ValueError, TypeError) as error:
             message = " ".join(str(error).splitlines())
         except KeyboardInterrupt:

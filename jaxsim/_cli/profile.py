@@ -8,9 +8,9 @@ from jaxsim import plot
 from jaxsim._classes.profile import profile as profile_layers
 from jaxsim._cli.causes import cause_in_array, report
 from jaxsim._cli.files import check_outputs, read_labels, read_layers, row_options, write_outputs
-from jaxsim._inputs.layers import warn
 from jaxsim._measures.cka import CKA
 from jaxsim._results import number
+from jaxsim._warn import warn
 
 
 def profile(arguments: Namespace) -> None:

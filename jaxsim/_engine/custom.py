@@ -1,6 +1,6 @@
 """Pairs of layers under a user's own function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,11 @@ def custom_scores(inputs: Inputs, f: Callable[..., Any], options: dict[str, Any]
     """`scores` for any f(x, y). It need not be symmetric, so a set against itself does both triangles."""
     arrays = {name: x for name, x in options.items() if isinstance(x, jax.Array | np.ndarray)}
     static = tuple((name, x) for name, x in options.items() if name not in arrays)
+    for name, x in static:
+        if not isinstance(x, Hashable):
+            raise TypeError(
+                f"The option {name!r} is a {type(x).__name__}. Pass an array, or a tuple or other constant."
+            )
     return _scores(inputs, arrays, f, static, task)
 
 

@@ -75,7 +75,8 @@ class Job:
 
     def is_wide(self, width: int) -> bool:
         """Whether a layer is better replaced by its n x n factor."""
-        return self.shards == 1 and width >= self.samples
+        # An accelerator's products are cheap beside its factorisations, but a derivative needs the factor.
+        return self.shards == 1 and width >= self.samples * (2 if self.accelerator and not self.derivative else 1)
 
 
 def widths_of(parts: Sequence[Array]) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from jaxsim._engine.job import Job
 from jaxsim._engine.limits import DEFAULT_LIMIT, require, size_text
-from jaxsim._inputs.layers import warn
 from jaxsim._measures.base import Measure, Work
+from jaxsim._warn import warn
 
 Buckets = tuple[tuple[int, ...], ...]
 
@@ -182,7 +182,7 @@ def _cross_plans(job: Job, base: Plan) -> list[Plan]:
 
     rows = n if base.held else min(n, max(2048, base.block // side))
     stacked = base.held or all(job.is_wide(max(widths)) for _, widths in banks)
-    together = stacked and (job.accelerator or rows * side <= 2**16)
+    together = stacked and (job.accelerator or job.derivative or rows * side <= 2**16)
     # LAPACK's threads spin for a while after a call and slow the products down, so a solver gets long turns.
     wanted = 2**26 if job.accelerator else 2**20 if together or measure.pair_vectors == 0 else 2**23
     batch = max(1, min(-(-job.pairs // job.devices), wanted // max(side * side, side * rows // 4 * together), 256))

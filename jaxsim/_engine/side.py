@@ -85,7 +85,8 @@ def by_buckets(
         if values:
             # Adding 0 makes this call wait for the last. That bounds the memory, and two batched LAPACK calls
             # at once can deadlock JAX 0.10 on a CPU with few cores.
-            indices += jnp.abs(values[-1][0]) < -jnp.abs(values[-1][-1])
+            first, last = (jnp.abs(values[-1][at].astype(jnp.float32)) for at in (0, -1))
+            indices += first < -last
         values.append(f(p, q, indices, places[-1]))
     return in_order(values, np.concatenate(places))
 

@@ -1,4 +1,4 @@
-"""From a call's arguments to `Inputs`: every error about shapes is raised here."""
+"""From a call's arguments to `Inputs`, with the layers checked against each other and the mask."""
 
 import math
 from dataclasses import replace

@@ -40,6 +40,8 @@ def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inpu
         if num_classes is None and labels.dtype != bool:
             raise ValueError("Traced labels need num_classes, and must run from 0 to num_classes - 1.")
         return Labels(labels.astype(jnp.int32), int(num_classes or 2))
+    if labels.dtype == object and any(map(_is_missing, labels[_counted(inputs, shape)])):
+        raise ValueError("labels has a missing value (None or NaN). Give that sample a label, or mask it out.")
     values, codes = np.unique(labels.astype(str) if labels.dtype == object else labels, return_inverse=True)
     present = values[np.unique(codes[_counted(inputs, shape)])]
     if len(present) == 1:
@@ -47,6 +49,10 @@ def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inpu
     if num_classes is not None and len(present) > num_classes and not is_traced(inputs.mask):
         raise ValueError(f"num_classes is {num_classes}, but labels holds {len(present)} classes.")
     return Labels(codes.astype(np.int32), max(len(values), 2))
+
+
+def _is_missing(label: Any) -> bool:
+    return not isinstance(label, str) and str(label) in ("None", "nan", "<NA>", "NaT")
 
 
 def _counted(inputs: Inputs, shape: tuple[int, ...]) -> Any:

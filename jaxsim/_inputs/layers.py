@@ -1,19 +1,15 @@
 """Sets of layers: their names and their order."""
 
-import difflib
-import fnmatch
-import inspect
-import os
 import re
-import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from jaxsim._inputs.arrays import AnyArray, as_array
+from jaxsim._warn import warn
 
 
 @dataclass(frozen=True)
@@ -54,13 +50,6 @@ class Layers:
                 f"their true order is unknown. Using: {', '.join(self.names)}. To set the order, pass a "
                 "collections.OrderedDict or a list, or name a file's layers with layers= or --layers."
             )
-
-
-def warn(message: str) -> None:
-    """Warn at the user's line."""
-    package = os.path.dirname(os.path.dirname(__file__))
-    inside = [frame.filename.startswith(package) for frame in inspect.stack(0)]
-    warnings.warn(message, stacklevel=inside.index(False) + 1)
 
 
 def one_layer(x: Any, name: str) -> Layers:
@@ -134,25 +123,3 @@ def ordered(names: Sequence[str], arrays: Sequence[Any], order_lost: bool) -> Or
     layers = OrderedDict(zip(names, arrays, strict=True))
     vars(layers).update(order_lost=order_lost)
     return layers
-
-
-def unknown_name(name: str, names: Iterable[str]) -> ValueError:
-    nearest = difflib.get_close_matches(name, list(names), n=5, cutoff=0)
-    return ValueError(f"No layer is named {name!r}. The nearest names are: {', '.join(map(repr, nearest))}.")
-
-
-def as_patterns(wanted: str | Iterable[str] | None) -> list[str] | None:
-    return None if wanted is None else [wanted] if isinstance(wanted, str) else list(map(str, wanted))
-
-
-def select(names: Sequence[str], wanted: list[str] | None) -> list[str]:
-    """The names that equal a wanted one, or match it as a shell pattern, in the order wanted."""
-    if wanted is None:
-        return list(names)
-    chosen = []
-    for pattern in wanted:
-        matches = [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
-        if not matches:
-            raise unknown_name(pattern, names)
-        chosen += matches
-    return list(dict.fromkeys(chosen))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.arrays import AnyArray, is_traced, to_numpy
-from jaxsim._inputs.layers import Layers, unknown_name
+from jaxsim._inputs.layers import Layers
+from jaxsim._inputs.names import unknown_name
 
 
 def layer_pairs(a: Layers, b: Layers, pairs: Any) -> list[tuple[int, int]]:

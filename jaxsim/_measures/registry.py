@@ -25,7 +25,7 @@ def builtin_name(measure: Any) -> str | None:
     """The name of a built-in measure given as a name or as its function; None for a user's function."""
     if callable(measure):
         ours = getattr(measure, "__module__", None) == "jaxsim._pair" and measure.__name__ in MEASURES
-        return measure.__name__ if ours else None
+        return measure.__name__ if ours and not hasattr(measure, "__wrapped__") else None  # `wraps` copies names
     if not isinstance(measure, str) or measure not in MEASURES:
         raise ValueError(f"measure must be one of {', '.join(MEASURES)}, or a function, but is {measure!r}.")
     return measure

@@ -17,11 +17,11 @@ from jaxsim._engine.job import Task, as_matrix, sizes_of
 from jaxsim._engine.limits import DEFAULT_LIMIT
 from jaxsim._engine.sharding import unsharded
 from jaxsim._inputs.arrays import is_traced
-from jaxsim._inputs.layers import warn
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, eps
 from jaxsim._measures.base import Measure
 from jaxsim._results import pytree
+from jaxsim._warn import warn
 
 
 class PermutationTest(NamedTuple):

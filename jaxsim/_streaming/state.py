@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Layout
 from jaxsim._linalg.basics import divide, two_sum
 from jaxsim._results import pytree
@@ -24,6 +25,15 @@ class Spec:
     widths: tuple[tuple[int, ...], ...]
     layout: Layout
     layer_axis: int | None
+
+    @staticmethod
+    def of(estimator: str, sets: list[Layers], layout: Layout, layer_axis: int | None) -> "Spec":
+        widths = tuple(tuple(map(layout.width, layers.shapes)) for layers in sets)
+        return Spec(estimator, tuple(layers.names for layers in sets), widths, layout, layer_axis)
+
+    def bytes(self, dtype: Any) -> int:
+        """The size of the state."""
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(lambda: empty(self, dtype))))
 
     @property
     def exact(self) -> bool:

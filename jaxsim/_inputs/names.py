@@ -1,0 +1,27 @@
+"""Picks layers by name or shell pattern."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable, Sequence
+
+
+def unknown_name(name: str, names: Iterable[str]) -> ValueError:
+    nearest = difflib.get_close_matches(name, list(names), n=5, cutoff=0)
+    return ValueError(f"No layer is named {name!r}. The nearest names are: {', '.join(map(repr, nearest))}.")
+
+
+def as_patterns(wanted: str | Iterable[str] | None) -> list[str] | None:
+    return None if wanted is None else [wanted] if isinstance(wanted, str) else list(map(str, wanted))
+
+
+def select(names: Sequence[str], wanted: list[str] | None) -> list[str]:
+    """The names that equal a wanted one, or match it as a shell pattern, in the order wanted."""
+    if wanted is None:
+        return list(names)
+    chosen = []
+    for pattern in wanted:
+        matches = [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]
+        if not matches:
+            raise unknown_name(pattern, names)
+        chosen += matches
+    return list(dict.fromkeys(chosen))
