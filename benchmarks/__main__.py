@@ -13,7 +13,7 @@ import jax  # noqa: E402
 
 import jaxsim  # noqa: E402
 from benchmarks import accuracy, scaling, speed  # noqa: E402
-from benchmarks.harness import Bench, line, seconds  # noqa: E402
+from benchmarks.harness import ON_CPU, Bench, line, seconds  # noqa: E402
 
 SECTIONS = {
     f.__name__: f
@@ -32,8 +32,7 @@ def product_rate(size):
 
 
 def main():
-    on_cpu = jax.default_backend() == "cpu"
-    usual = [name for name in SECTIONS if name not in (("methods", "presets") if on_cpu else ("sweep",))][:-1]
+    usual = [name for name in SECTIONS if name not in (("methods", "presets") if ON_CPU else ("sweep",))][:-1]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: {', '.join(usual)})")
     parser.add_argument("--activations", nargs="+", default=[], metavar="FILE", help="one or two sets of layers")
@@ -42,7 +41,7 @@ def main():
     parser.add_argument(
         "--minutes",
         type=float,
-        default=None if on_cpu else 6.5,
+        default=None if ON_CPU else 6.5,
         help="start no section after this (default: 6.5 on an accelerator)",
     )
     arguments = parser.parse_args()
@@ -50,8 +49,8 @@ def main():
         parser.error(f"unknown sections: {', '.join(unknown)}")
 
     start, bench = (time.monotonic(), Bench([jaxsim.io.load(path) for path in arguments.activations], arguments.quick))
-    bench.rate = product_rate(bench.size(2048 if on_cpu else 8192))
-    device = f"{os.cpu_count()} CPU cores, {platform.machine()}" if on_cpu else jax.devices()[0].device_kind
+    bench.rate = product_rate(bench.size(2048 if ON_CPU else 8192))
+    device = f"{os.cpu_count()} CPU cores, {platform.machine()}" if ON_CPU else jax.devices()[0].device_kind
     record = {"device": device, "jax": jax.__version__, "product_rate": bench.rate, "rows": bench.rows, "not_run": []}
     print(f"{device}, JAX {jax.__version__}, float32 products at {bench.rate / 1e9:.0f} GFLOP/s\n")
     print(line("", "time", "compile", "memory", "error", "of rate"))

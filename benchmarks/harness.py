@@ -9,6 +9,8 @@ import numpy as np
 import jaxsim
 from benchmarks.activations import synthetic
 
+ON_CPU = jax.default_backend() == "cpu"
+
 
 @dataclass
 class Peer:

@@ -51,6 +51,28 @@ def numpy_cka(a, b):
     return run
 
 
+def numpy_product(x, y):
+    return lambda: x.T @ y
+
+
+def xla_product(x, y):
+    """In the layout that XLA likes best. No route through XLA can take less than its products."""
+    product, x, y = jax.jit(jax.numpy.matmul), *jax.device_put((np.ascontiguousarray(x.T), y))
+    return lambda: product(x, y)
+
+
+def torch_cross_cka(a, b):
+    import torch
+
+    def run():
+        x, y = ([z - z.mean(0) for z in layers] for layers in (a, b))
+        p, q = (torch.stack([(z.T @ z).norm() for z in layers]) for layers in (x, y))
+        return (torch.stack([(u.T @ v).square().sum() for u in x for v in y]) / torch.outer(p, q).ravel()).cpu()
+
+    a, b = tensors(a, b)
+    return run
+
+
 def torch_nbs(a, b):
     import torch
 

@@ -11,7 +11,7 @@ from jax import lax
 import jaxsim
 from benchmarks import reference
 from benchmarks.activations import synthetic
-from benchmarks.harness import against, all_pairs, seconds
+from benchmarks.harness import ON_CPU, against, all_pairs, seconds
 from jaxsim._engine.job import Task
 from jaxsim._engine.run import scores
 from jaxsim._inputs.checks import gather_inputs
@@ -49,9 +49,9 @@ def by_route(route, a, b):
 
 
 def sweep(bench):
-    """The time of "auto" over that of the best fixed choice. On a CPU "polar" is never the best."""
+    """The time of "auto" over that of the best fixed choice. "polar" is for accelerators, and "eigh" for CPUs."""
     routes = {route: partial(by_route, route) for route in (None, "tiles", "cross")}
-    methods = {method: all_pairs("nbs", method=method) for method in ("auto", "eigh", "svd")}
+    methods = {method: all_pairs("nbs", method=method) for method in ("auto", "eigh" if ON_CPU else "polar", "svd")}
     shapes = {
         "cka": [
             (256, 32, 4),

@@ -9,12 +9,16 @@ import numpy as np
 import jaxsim
 from benchmarks import peers, reference
 from benchmarks.activations import synthetic
-from benchmarks.harness import Peer, against, all_pairs, seconds
+from benchmarks.harness import ON_CPU, Peer, against, all_pairs, seconds
 
 
 def two_sets(bench, counts, samples):
     (a, source), (b, other) = (bench.layers(i, count, bench.size(samples)) for i, count in enumerate(counts))
     return a, b, {"data": source if source == other else "mixed"}
+
+
+def cpu_target(ratio):
+    return ratio if ON_CPU else None
 
 
 def gram_operations(a, b):
@@ -23,14 +27,14 @@ def gram_operations(a, b):
 
 
 def cka(bench):
-    for samples, target in ((512, 1.2), (2048, 2)):
+    for samples, target in ((128, None), (512, 1.2), (2048, 2)):
         a, b, notes = two_sets(bench, (13, 13), samples)
         others = [
-            Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), target),
+            Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), cpu_target(target)),
             Peer(
                 "ckatorch loop (2 pairs, scaled)",
                 partial(peers.ckatorch_pairs, a[:2], b[:2]),
-                50 if target == 2 else None,
+                cpu_target(50) if samples == 2048 else None,
                 169 / 2,
             ),
             Peer("PyTorch Gram matrices, plain CKA", partial(peers.torch_gram_cka, a, b)),
@@ -43,7 +47,7 @@ def wide(bench):
     widths = [bench.size(d) for d in (200_000, 100_352, 50_176, 25_088, 2048, 512)]
     a, b = (synthetic(bench.size(256), widths, seed) for seed in (0, 1))
     notes = dict(error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), data="synthetic")
-    notes["peers"] = [Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), 1.2)]
+    notes["peers"] = [Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), cpu_target(1.2))]
     bench.run(
         f"debiased CKA, 6 x 6, n = {len(a[0])}, widths to {widths[0]:,}", all_pairs("debiased_cka"), a, b, **notes
     )
@@ -52,18 +56,25 @@ def wide(bench):
 def tall(bench):
     a, b, notes = two_sets(bench, (13, 13), 32_768)
     notes |= dict(error=against(reference.cka, a, b), operations=(2 * 169 + 26) * a[0].size * a[0].shape[1])
-    notes["peers"] = [Peer("NumPy loop", partial(peers.numpy_cka, a, b), 1)] * (jax.default_backend() == "cpu")
+    notes["peers"] = [Peer("PyTorch loop", partial(peers.torch_cross_cka, a, b))]
+    if ON_CPU:
+        notes["peers"] = [
+            Peer("NumPy loop", partial(peers.numpy_cka, a, b), 1),
+            Peer("182 bare products in NumPy (1, scaled)", partial(peers.numpy_product, a[0], b[0]), times=182),
+            Peer("182 bare products in XLA (1, scaled)", partial(peers.xla_product, a[0], b[0]), times=182),
+        ]
     bench.run(f"CKA, 13 x 13, n = {len(a[0]):,}", all_pairs("cka"), a, b, rounds=1, **notes)
 
 
 def nbs(bench):
     for samples, target in ((512, 4), (2048, 1.5)):
         a, b, notes = two_sets(bench, (13, 7), samples)
-        on_cpu = jax.default_backend() == "cpu"
-        others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b), target if on_cpu else 10)]
-        others += [Peer("rsatoolbox", partial(peers.rsatoolbox_nbs, a, b), 4)] * (samples == 512 and on_cpu)
+        others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b), target if ON_CPU else 10)]
+        others += [Peer("rsatoolbox", partial(peers.rsatoolbox_nbs, a, b), 4)] * (samples == 512 and ON_CPU)
         notes |= dict(error=against(reference.nbs, a, b), operations=2 * 91 * len(a[0]) * min(a[0].shape) ** 2)
-        bench.run(f"NBS, 13 x 7, n = {len(a[0]):,}", all_pairs("nbs"), a, b, peers=others, rounds=2, **notes)
+        bench.run(
+            f"NBS, 13 x 7, n = {len(a[0]):,}", all_pairs("nbs"), a, b, peers=others, rounds=3 if ON_CPU else 1, **notes
+        )
 
 
 def losses(bench):
@@ -76,7 +87,7 @@ def losses(bench):
             y,
             error=lambda result, name=name: abs(1 - float(result[0]) - getattr(reference, name)(x, y)),
             operations=4 * len(x) * x.size,
-            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), target)],
+            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), cpu_target(target))],
             rounds=8,
             **notes,
         )
@@ -85,7 +96,7 @@ def losses(bench):
 def neighbours(bench):
     (z,), source = bench.layers(0, 1, bench.size(10_000))
     labels = np.arange(len(z)) % 10
-    others = [Peer("scikit-learn, search only", partial(peers.sklearn_neighbours, z, 64), 1)]
+    others = [Peer("scikit-learn, search only", partial(peers.sklearn_neighbours, z, 64), 1)] * ON_CPU
     order = partial(jaxsim.label_order, labels=labels, k=(4, 8, 16, 32, 64))
     bench.run(f"Order for five k, n = {len(z):,}", order, z, operations=2 * len(z) * z.size, peers=others, data=source)
 
@@ -98,7 +109,9 @@ def permutations(bench):
 
     error = against(reference.cka, a, b)
     notes |= dict(error=lambda test: error(test.value), operations=gram_operations(a, b) + 400 * 49 * len(a[0]) ** 2)
-    notes["peers"] = [Peer("NumPy loop (1 permutation, scaled)", partial(peers.numpy_permutation, a, b), 20, 200)]
+    notes["peers"] = [
+        Peer("NumPy loop (1 permutation, scaled)", partial(peers.numpy_permutation, a, b), 20, 200)
+    ] * ON_CPU
     bench.run(f"200 permutations of CKA, 7 x 7, n = {len(a[0])}", test, a, b, jax.random.key(0), **notes)
 
 

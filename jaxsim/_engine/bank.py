@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, Real
 
 from jaxsim._devices import Devices
 from jaxsim._engine.layer import Blocks, Cut, Layer, whole
-from jaxsim._engine.plan import chunk_width
+from jaxsim._engine.plan import Plan, chunk_width
 from jaxsim._linalg.basics import divide, fold, loop
 
 Part = Real[Array, "layers samples features"]
@@ -146,12 +146,12 @@ def held_bank(parts: Sequence[Part], counted: Counted, dtype: Any) -> Bank:
     return Bank(scale, finite, offset, width, Blocks(counted.samples, counted.samples), counted, stack=stack)
 
 
-def lazy_bank(parts: Sequence[Part], counted: Counted, dtype: Any, block: int) -> Bank:
-    """A bank that copies no layer. It passes over them about `block` entries at a time."""
+def lazy_bank(parts: Sequence[Part], counted: Counted, dtype: Any, plan: Plan) -> Bank:
+    """A bank that copies no layer. It passes over them about `plan.block` entries at a time."""
     width, devices = max(x.shape[2] for x in parts), counted.devices
     # Chunks of columns keep the work on a very wide layer in cache.
-    columns = Blocks.of(width, chunk_width([x.shape[2] for x in parts]))
-    rows = Blocks.of(counted.samples, block // columns.size)
+    columns = Blocks.of(width, chunk_width([x.shape[2] for x in parts], plan.chunk))
+    rows = Blocks.of(counted.samples, plan.block // columns.size)
 
     def raw(index: Array, cut_rows: Cut, cut_columns: Cut, then: Callable[[Array], Array]) -> Array:
         return pick(parts, index, lambda x: then(cut_columns(pad_to(cut_rows(x, 0), width), 1).astype(dtype)))

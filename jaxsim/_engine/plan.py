@@ -1,6 +1,5 @@
 """From the shapes of a job to its route, buckets and block sizes. Nothing here touches an array."""
 
-import math
 from dataclasses import dataclass, replace
 
 from jaxsim._engine.job import Job
@@ -10,7 +9,8 @@ from jaxsim._warn import warn
 
 Buckets = tuple[tuple[int, ...], ...]
 
-_SMALL = 8 * 2**20  # entries; above this a CPU spends longer on fresh memory than on centring blocks again
+_HELD = 2**20  # entries; above this a CPU spends longer on fresh memory than on centring blocks again
+_SMALL = 2**23  # entries of a layer that is cheap to pad
 _COPIES = 5  # of the layers, under a derivative: centred, prepared, and their gradients
 _BLOCK = 2**19  # entries that stay in a CPU's cache
 
@@ -30,6 +30,10 @@ class Plan:
     """The estimated working memory."""
     block: int = _BLOCK
     """The entries that are read at once in a pass over a layer that is not held."""
+    chunk: int = 2048
+    """The columns that are read at once from a very wide layer that is not held."""
+    strip: int = 0
+    """The height of the strips in which a tile on the diagonal is computed."""
     beyond: int = 0
     """A derivative's copies of the layers, as far as they are not in `entries`."""
     cached: bool = False
@@ -90,9 +94,9 @@ def buckets_of(widths: tuple[int, ...], cost_of_column: float, samples: int) -> 
     return tuple(tuple(sorted(bucket)) for bucket in buckets)
 
 
-def chunk_width(widths: list[int]) -> int:
+def chunk_width(widths: list[int], chunk: int) -> int:
     """The columns that are read at once from layers that are not held."""
-    return 2048 if min(widths) == max(widths) > 4096 else max(widths)
+    return chunk if min(widths) == max(widths) > 2 * chunk else max(widths)
 
 
 def _banks(job: Job, buckets: tuple[Buckets, ...]) -> list[tuple[int, list[int]]]:
@@ -100,7 +104,7 @@ def _banks(job: Job, buckets: tuple[Buckets, ...]) -> list[tuple[int, list[int]]
     return [(k, [job.widths[k][i] for i in bucket]) for k, side in enumerate(buckets) for bucket in side]
 
 
-def _storage(job: Job, measure: Measure, cost_of_column: float, budget: int, hold_up_to: float) -> Plan:
+def _storage(job: Job, measure: Measure, cost_of_column: float, budget: int, hold: bool = True) -> Plan:
     """A plan as far as every route shares it: the buckets, and what it takes to read them."""
     buckets = tuple(buckets_of(widths, cost_of_column, job.samples) for widths in job.widths)
     banks = [widths for _, widths in _banks(job, buckets)]
@@ -111,11 +115,12 @@ def _storage(job: Job, measure: Measure, cost_of_column: float, budget: int, hol
         # Buffers the size of the gradient come first out of the budget, but are no reason to refuse a job.
         counted = _COPIES * stack if _COPIES * stack <= 3 * budget // 4 else budget // 2
         return replace(plan, entries=small + counted, beyond=_COPIES * stack - counted)
-    if stack <= hold_up_to and 3 * stack <= 0.6 * budget:
+    if hold and (job.accelerator or stack <= _HELD) and 3 * stack <= 0.6 * budget:
         return replace(plan, entries=small + 3 * stack)
     block = max(min(_BLOCK * (64 if job.accelerator else 1), budget // (16 * len(banks))), job.widest)
     passes = sum(min(block, job.samples * max(widths)) for widths in banks)
-    return replace(plan, held=False, block=block, entries=small + 2 * passes)
+    chunk = max(plan.chunk, budget // (8 * len(banks) * job.samples) * job.accelerator)
+    return replace(plan, held=False, block=block, chunk=chunk, entries=small + 2 * passes)
 
 
 def _halvings(start: int, least: int) -> list[int]:
@@ -127,14 +132,16 @@ def _first_that_fits(plans: list[Plan], budget: int) -> Plan:
 
 
 def _tiles(job: Job, measure: Measure, budget: int) -> Plan:
-    base = _storage(job, measure, 1.35 * job.samples**2, budget, math.inf if job.accelerator else _SMALL)
+    base = _storage(job, measure, 1.35 * job.samples**2, budget)
     banks = [widths for _, widths in _banks(job, base.buckets)]
-    read = sum(len(bank) * max(bank) if base.held else chunk_width(bank) for bank in banks)
+    read = sum(len(bank) * max(bank) if base.held else chunk_width(bank, base.chunk) for bank in banks)
     grid = len(job.widths[0]) * len(job.widths[-1])
 
     def plan(side: int) -> Plan:
         step = (3 * job.layers + 2 * len(banks) + grid / 128) * side * side + 3 * side * read + 8 * grid
-        return replace(base, route="tiles", rows=side, entries=base.entries + int(step) * (1 + job.derivative))
+        entries = base.entries + int(step) * (1 + job.derivative)
+        strip = side if job.derivative else max(-(-side // 4), 256 if job.accelerator else 128)
+        return replace(base, route="tiles", rows=side, strip=strip, entries=entries)
 
     largest = min(job.samples, 4096 if job.accelerator else 1024 if job.derivative else 512)
     return _first_that_fits([plan(side) for side in _halvings(largest, 16)], budget)
@@ -147,11 +154,8 @@ def _cross(job: Job, measure: Measure, budget: int) -> Plan:
     # Padding a layer costs its own product, and its pairs' as long as it stays narrower than the samples.
     cost = 2 * n * min(narrow, n) * (1 + job.pairs / job.layers * (not job.is_wide(job.widest)))
     plans = []
-    # A layer that becomes a factor is read once, so a copy of it only spares the compiler a branch for each width.
-    factors = all(job.is_wide(side[0]) and len(set(side)) == 1 for side in job.widths)
-    most = math.inf if job.accelerator else _SMALL // 8 if factors else _SMALL
-    for hold_up_to, keep in ((most, reused), (0, reused), (0, False)):
-        base = _storage(job, measure, cost, budget, hold_up_to)
+    for hold, keep in ((True, reused), (False, reused), (False, False)):
+        base = _storage(job, measure, cost, budget, hold)
         work = Work(job.pairs * job.repeats, job.widths, n * job.shards, base.held or keep, job.derivative)
         plans += _cross_plans(job, replace(base, route="cross", measure=measure.tuned(work), cached=work.cached))
     return _first_that_fits(plans, budget)
@@ -192,7 +196,7 @@ def _cross_plans(job: Job, base: Plan) -> list[Plan]:
 
 def _kernels(job: Job, measure: Measure, budget: int) -> Plan:
     kernel, back = job.samples**2 * job.shards, 1 + job.derivative
-    base = replace(_storage(job, measure, 2 * kernel, budget, _SMALL), route="kernels")
+    base = replace(_storage(job, measure, 2 * kernel, budget), route="kernels")
     passing = base.entries + (10 * kernel + 3 * job.samples * job.widest) * back
     held = replace(base, kernels_held=True, entries=passing + (2 * job.layers + len(job.widths[-1])) * kernel * back)
     return _first_that_fits([held, replace(base, entries=passing)], budget)

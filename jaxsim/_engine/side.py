@@ -26,7 +26,7 @@ class Side:
         groups = [parts_in(parts, bucket) for bucket in buckets]
         if plan.held:
             return Side(tuple(held_bank(group, counted, dtype) for group in groups), buckets)
-        return Side(tuple(lazy_bank(group, counted, dtype, plan.block) for group in groups), buckets)
+        return Side(tuple(lazy_bank(group, counted, dtype, plan) for group in groups), buckets)
 
     @property
     def counted(self) -> Counted:

@@ -24,7 +24,7 @@ def tile_cores(
     """The inner products of the first side's Gram matrices with the last's; each with itself; their diagonals."""
     counted = sides[0].counted
     blocks, sizes = Blocks.of(counted.samples, plan.rows), [side.size for side in sides]
-    height = blocks.size if derivative else Blocks.of(blocks.size, max(-(-blocks.size // 4), 128)).size
+    height = Blocks.of(blocks.size, plan.strip).size
 
     def packed(layer: Layer, diagonal: Array | None, i: Any, j: Any, strips: bool) -> tuple[list[Array], Array]:
         """Tile (i, j) as runs of entries. In `strips`, only the part on and above its diagonal is computed."""
