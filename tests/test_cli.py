@@ -106,3 +106,11 @@ def test_demo(capsys):
 def test_a_layer_axis_that_does_not_apply_is_reported(capsys):
     assert run("compare b.npz --layers y --layer-axis 0")["rows"] == ["y"]
     assert "--layer-axis does not apply" in capsys.readouterr().err
+
+
+def test_labels_that_look_alike_are_one_class_and_a_slip_is_reported(capsys):
+    labels = ["thé vert", "the\u0301\u00a0vert", "chat", "chat"] * 10
+    Path("labels.txt").write_text("\n".join([*labels[:-1], "caht"]), encoding="utf-8")
+    record = run("profile b.npz --labels labels.txt --k 4")
+    close(record["fisher_ratio"][0], reference.fisher_ratio(Y, np.array([*[0, 0, 1, 1] * 10][:-1] + [2])))
+    assert "only one sample the label 'caht'." in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import unicodedata
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable
@@ -44,9 +45,10 @@ def read_labels(path: Path) -> np.ndarray:
     if path.suffix in (".npy", ".npz", ".safetensors"):
         return read_array(path)
     try:
-        labels = [line.strip() for line in path.read_text(encoding="utf-8-sig").rstrip().split("\n")]
+        text = unicodedata.normalize("NFKC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, with one label a line.") from None
+    labels = [line.strip() for line in text.rstrip().split("\n")]
     if "" in labels:
         raise ValueError(f"Line {labels.index('') + 1} of {path} is empty. Every sample needs a label.")
     return np.array(labels)

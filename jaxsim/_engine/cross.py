@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +68,8 @@ def cross_cores(
             other = y.layer(pair[1])
             return x.layer(pair[0]).cross(other if order is None else other.permuted(order), rows)
 
-        return over_pairs(cross, indices, traces[places], plan.measure, plan.batch, a.counted.devices, plan.together)
+        devices = a.counted.devices
+        return over_pairs(cross, indices, traces[places], plan.measure, plan.batch, devices, plan.together, plan.saved)
 
     return by_buckets(banks, a.members, b.members, pairs)
 
@@ -80,6 +82,7 @@ def over_pairs(
     batch: int,
     devices: Devices,
     batched: bool,
+    saved: bool = False,
 ) -> Float[Array, " pairs"]:
     """`compare` on each pair's cross-covariance, `batch` at a time on each device, and each pair on one."""
     total = len(pairs)
@@ -89,6 +92,7 @@ def over_pairs(
     batch = Blocks.of(-(-total // size), batch).size
     chunks = np.resize(np.arange(total), (-(-total // (size * batch)), size, batch))
 
+    @partial(jax.checkpoint, prevent_cse=False)
     def products(indices: Array) -> Array:
         chosen = pairs[indices]
         if len(indices) == 1:
@@ -101,7 +105,7 @@ def over_pairs(
             return measure.compare(lax.psum_scatter(products(chunk.ravel()), devices.axis, tiled=True), traces[mine])
         return measure.compare(products(mine), traces[mine])
 
-    cores = loop(step, jnp.asarray(chunks))
+    cores = (lax.map if saved else loop)(step, jnp.asarray(chunks))
     if devices.axis is not None:
         mine = (jnp.arange(size) == devices.index)[None, :, None]
         cores = lax.psum(jnp.where(mine, cores[:, None], 0), devices.axis)

@@ -41,6 +41,8 @@ class Plan:
     kernels_held: bool = False
     together: bool = False
     """Whether the products of a batch of pairs are one operation, or take turns."""
+    saved: bool = False
+    """Whether a derivative keeps what `compare` found for each pair, or solves again in the backward pass."""
 
 
 def make_plan(job: Job, measure: Measure, route: str | None = None) -> Plan:
@@ -178,19 +180,20 @@ def _cross_plans(job: Job, base: Plan) -> list[Plan]:
     groups = min(len(base.buckets[0]) * len(base.buckets[-1]), job.pairs, 2)
     solver = measure.pair_buffers * (3 if job.accelerator else 1) * side * side + measure.pair_vectors * side
 
-    def plan(rows: int, batch: int) -> Plan:
+    def plan(rows: int, batch: int, saved: bool = False) -> Plan:
         pairs = batch * (solver * back + 2 * job.shards * side * side)
         blocks = 3 * rows * side * back * (batch * job.shards if together else 1)
-        entries = fixed + max(passing, (pairs + blocks) * groups)
-        return replace(base, rows=rows, batch=batch, together=together, entries=entries)
+        entries = fixed + max(passing, (pairs + blocks) * groups) + 3 * job.pairs * side * side * saved
+        return replace(base, rows=rows, batch=batch, together=together, saved=saved, entries=entries)
 
     rows = n if base.held else min(n, max(2048, base.block // side))
     stacked = base.held or all(job.is_wide(max(widths)) for _, widths in banks)
     together = stacked and (job.accelerator or job.derivative or rows * side <= 2**16)
     # LAPACK's threads spin for a while after a call and slow the products down, so a solver gets long turns.
-    wanted = 2**26 if job.accelerator else 2**20 if together or measure.pair_vectors == 0 else 2**23
+    wanted = 2**26 if job.accelerator else 2**20 if together or not measure.solves else 2**23
     batch = max(1, min(-(-job.pairs // job.devices), wanted // max(side * side, side * rows // 4 * together), 256))
-    plans = [plan(rows, size) for size in _halvings(batch, 1)]
+    plans = [plan(rows, batch, saved=True)] * (job.derivative and measure.solves)
+    plans += [plan(rows, size) for size in _halvings(batch, 1)]
     return plans + ([] if base.held else [plan(size, 1) for size in _halvings(rows, 32)])
 
 

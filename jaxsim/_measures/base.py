@@ -77,6 +77,8 @@ class Measure:
     """Whether Gram matrices are U-centred."""
     only_grades: ClassVar[bool] = False
     """Whether `prepare` has nothing to do for a factor that is graded already."""
+    solves: ClassVar[bool] = False
+    """Whether `compare` costs more than the product before it."""
     pair_buffers: ClassVar[int] = 2
     pair_vectors: ClassVar[int] = 0
     """The memory of `compare`: so many cross-covariances, and so many of their rows."""

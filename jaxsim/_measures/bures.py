@@ -33,6 +33,7 @@ class NBS(Measure):
 
     name = "nbs"
     only_grades = True
+    solves = True
     pair_buffers = 5
     pair_vectors = 1000  # the quadrature of "eigh"
 
