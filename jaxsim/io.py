@@ -41,7 +41,7 @@ def load(path: str | os.PathLike, *, layers: str | Iterable[str] | None = None) 
             raise ValueError(f"{path} holds no arrays.")
         names, lost = key_order(dict.fromkeys(names))
         wanted = as_patterns(layers)
-        chosen, arrays = select(names, wanted), []
+        chosen, arrays = select(names, wanted, f" of {path}"), []
         for name in chosen:
             with _reading(path if len(names) == 1 else f"{name!r} in {path}"):
                 arrays.append(read(name))

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 __all__ = ["envelope", "heatmap", "profile", "series"]
 
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # layer names are text, whatever they hold
-_SIMILARITIES = [name for name, measure in MEASURES.items() if not measure().distance]
 
 
 def heatmap(
@@ -49,9 +48,16 @@ def heatmap(
     values = _values(result, LayerMatrix, (2,))
     if p_values is not None and np.shape(p_values) != values.shape:
         raise ValueError(f"p_values must have the matrix's shape {values.shape}, but has {np.shape(p_values)}.")
-    ax = ax or _figure(*np.clip(0.42 * np.array(values.shape[::-1]) + (2.6, 1.6), (4.5, 3.2), 12)).subplots()
-    if result.measure in _SIMILARITIES and "norm" not in style:
-        style = {"vmin": np.nanmin(values, initial=0), "vmax": 1} | style
+    width, height = np.clip(0.42 * np.array(values.shape[::-1]) + (2.6, 1.6), (4.5, 3.2), 12)
+    ax = (
+        ax
+        or _figure(
+            width + max(map(_room, (result.rows, result.columns))), height + 0.7 * _room(result.columns)
+        ).subplots()
+    )
+    if result.measure in MEASURES and "norm" not in style:
+        top = np.nanmax(values, initial=0) if MEASURES[result.measure]().distance else 1
+        style = {"vmin": np.nanmin(values, initial=0), "vmax": top or 1} | style
     ax.set_facecolor("0.8")
     image = ax.imshow(values, **_styled(style, cmap="magma", aspect="auto", interpolation="nearest"))
     ax.figure.colorbar(image, ax=ax).set_label(result.measure, **_PLAIN)
@@ -62,33 +68,40 @@ def heatmap(
         for i, j in np.argwhere(~np.isnan(values)):
             text = f"{values[i, j]:.2f}" if abs(values[i, j]) < 10 else f"{values[i, j]:.3g}"
             ax.text(j, i, text, ha="center", va="center", size=8, color="black" if light[i, j] else "white")
+    keys = [Patch(label="undefined", color="0.8")] * bool(np.isnan(values).any())
     if p_values is not None:
-        hatch: dict[str, Any] = {"fill": False, "hatch": "///", "edgecolor": "tab:cyan", "linewidth": 0}
+        hatch: dict[str, Any] = {"fill": False, "hatch": "//", "edgecolor": ("tab:cyan", 0.55), "linewidth": 0}
         for i, j in np.argwhere(np.asarray(p_values) > alpha):
             ax.add_patch(Rectangle((j - 0.5, i - 0.5), 1, 1, **hatch))
-        key = Patch(label=f"not above chance (p > {alpha:g})", **hatch)
-        ax.legend(handles=[key], loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0, fontsize=8)
+        keys.append(Patch(label=f"not above chance (p > {alpha:g})", **hatch))
+    if keys:
+        ax.legend(handles=keys, loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0, fontsize=8)
     return ax
 
 
 def series(result: LayerSeries, *, ax: Axes | None = None, **style: Any) -> Axes:
     """Draw scores against depth; `style` goes to `plot`. A series logged over steps gets a line for each layer.
 
+    A point of `adjacent` stands at the later of its two layers. Series on one `ax` meet by position, and the
+    longest names the ticks.
+
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> series(jaxsim.adjacent([x, np.tanh(x), x**2])).get_ylabel()
     'cka'
     """
     values = _values(result, LayerSeries, (1, 2))
-    ax = ax or _figure(6, 3.5).subplots()
+    ax = ax or _figure(6 + 0.7 * _room(result.names), 3.5 + 0.7 * _room(result.names)).subplots()
+    measures = dict.fromkeys([*filter(None, ax.get_ylabel().split(", ") if ax.lines else ()), result.measure])
     if values.ndim == 1:
+        if all(np.size(line.get_xdata()) <= len(values) for line in ax.lines):
+            _name_ticks(ax.xaxis, result.names, 30)
         ax.plot(values, **_styled(style, marker="o"))
-        _name_ticks(ax.xaxis, result.names)
     else:
         legend = ax.legend(ax.plot(values, **style), ["?"] * len(result.names))
-        for text, name in zip(legend.get_texts(), result.names, strict=True):
-            text.set(text=printable(name), **_PLAIN)
+        for text, name in zip(legend.get_texts(), _labels(result.names), strict=True):
+            text.set(text=name, **_PLAIN)
     ax.set_xlabel("layer" if values.ndim == 1 else "step")
-    ax.set_ylabel(result.measure, **_PLAIN)
+    ax.set_ylabel(", ".join(measures), **_PLAIN)
     return ax
 
 
@@ -129,7 +142,7 @@ def profile(result: Profile, *, figure: Figure | None = None) -> Figure:
     """
     if not isinstance(result, Profile):
         raise TypeError(f"result must come from jaxsim.profile, but is a {type(result).__name__}.")
-    figure = figure or _figure(13, 7)
+    figure = figure or _figure(13 + 2 * _room(result.names), 7 + 1.4 * _room(result.names))
     panels = steps, fisher, cosine, ratio, entropy, order = figure.subplots(2, 3).ravel()
     between, cka = np.arange(len(result.names) - 1) + 0.5, np.asarray(result.adjacent_cka)
     steps.plot(between, cka, "o-", label="CKA")
@@ -157,7 +170,7 @@ def profile(result: Profile, *, figure: Figure | None = None) -> Figure:
             label = "sharpest drop in CKA" * (ax is steps)
             ax.axvline(between[np.nanargmin(cka)], color="tab:red", linestyle="--", linewidth=1, label=label)
         ax.set(title=title, xlabel="layer", xlim=(-0.5, len(result.names) - 0.5))
-        _name_ticks(ax.xaxis, result.names)
+        _name_ticks(ax.xaxis, result.names, 17)
     for ax in (steps, cosine, entropy):
         ax.legend(fontsize=8)
     return figure
@@ -182,9 +195,20 @@ def _values(result: Any, kind: type, axes: tuple[int, ...]) -> np.ndarray:
     return values
 
 
-def _name_ticks(axis: Any, names: Sequence[str]) -> None:
-    step = -(-len(names) // 40)
-    labels = [printable(name if len(name) <= 40 else f"…{name[-39:]}") for name in names[::step]]
+def _labels(names: Sequence[str]) -> list[str]:
+    """Long names lose their start, and gain their position if that makes two alike."""
+    short = [printable(name if len(name) <= 40 else f"…{name[-39:]}") for name in names]
+    return [f"{i}: {name}" if short.count(name) > 1 else name for i, name in enumerate(short)]
+
+
+def _room(names: Sequence[str]) -> float:
+    """The inches that labels take beyond those of a short name."""
+    return 0.08 * max(max(map(len, _labels(names))) - 6, 0)
+
+
+def _name_ticks(axis: Any, names: Sequence[str], at_most: int = 40) -> None:
+    step = -(-len(names) // at_most)
+    labels = _labels(names)[::step]
     slanted = axis.axis_name == "x" and (max(map(len, labels)) > 3 or len(labels) > 20)
     style = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
     axis.set_ticks(range(0, len(names), step), labels, size=8 if len(labels) > 14 else None, **style, **_PLAIN)

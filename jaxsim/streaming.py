@@ -111,7 +111,8 @@ def compute(state: State, *, measure: Any = None, **measure_options: Any) -> Lay
     try:
         chosen = resolve(allowed[0] if measure is None else measure, measure_options, allowed)
     except ValueError as error:
-        raise ValueError(f"With estimator={spec.estimator!r}, {error}") from None
+        others = "".join(f" {key!r} gives {', '.join(own)}." for key, own in _MEASURES.items() if own != allowed)
+        raise ValueError(f"With estimator={spec.estimator!r}, {error} The estimator{others}") from None
     return LayerMatrix(stream_scores(state, chosen), spec.names[0], spec.names[-1], chosen.name)
 
 

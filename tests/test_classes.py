@@ -110,3 +110,7 @@ def test_a_missing_label_is_no_class(missing):
     with pytest.raises(ValueError, match="missing value"):
         jaxsim.fisher_ratio(z, labels)
     close(jaxsim.fisher_ratio(z, labels, mask=np.arange(5) < 4), 8)
+
+
+def test_classes_of_one_sample_have_no_fisher_ratio():
+    assert np.isnan(jaxsim.fisher_ratio(Z, np.arange(len(Z))))

@@ -178,3 +178,11 @@ def test_a_job_that_cannot_fit_is_refused_while_tracing():
         jax.eval_shape(lambda a: jaxsim.pairwise(a, measure="nbs", memory_limit=2**20), shapes(4096, [4096] * 2))
     with pytest.raises(ValueError, match="rbf_cka with 200,000 samples"):
         jaxsim.rbf_cka(normal(200_000, 2), normal(200_000, 2))
+
+
+@pytest.mark.parametrize("name", ["debiased_cka", "sqrt_cka", "nbs"])
+def test_the_plans_of_an_accelerator(name, monkeypatch):
+    """There a layer stays whole up to twice as wide as the samples."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    a, b = related(37, (50, 9000)), related(37, (60, 60), seed=1)
+    close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b))

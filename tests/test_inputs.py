@@ -151,3 +151,18 @@ def test_a_warning_points_at_a_script_beside_the_package():
     with pytest.warns(UserWarning, match="true order is unknown") as caught:
         exec(script, {"jaxsim": jaxsim, "layers": dict(zip("ab", related(9, (2, 2)), strict=True))})
     assert caught[0].filename.endswith("jaxsim_try.py")
+
+
+def test_other_kinds_of_mask_are_not_misread():
+    x, y = related(20, (3, 3))
+    close(jaxsim.cka(np.ma.array(x), y), reference.cka(x, y))
+    with pytest.raises(TypeError, match="x is a NumPy masked array"):
+        jaxsim.cka(np.ma.masked_greater(x, 1), y)
+    with pytest.warns(UserWarning, match="additive attention mask"):
+        assert np.isnan(jaxsim.cka(x, y, mask=np.where(np.arange(20) < 9, 0, -1e9)))
+
+
+@pytest.mark.parametrize("layers, remedy", [("a.npz", "io.load"), ({"a": np.eye(3)}.values(), "list")])
+def test_what_is_nearly_a_set_of_layers(layers, remedy):
+    with pytest.raises(TypeError, match=f"mapping of layers, but is a .*{remedy}"):
+        jaxsim.pairwise(layers)

@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import jax
 import numpy as np
 import pytest
@@ -64,3 +66,9 @@ def test_redundancy_counts_a_collapsed_layer_as_one():
 def test_errors(options, message):
     with pytest.raises(ValueError, match=message):
         objectives.alignment_loss({"head": X, "block1": Y}, [X], **options)
+
+
+def test_the_same_names_in_another_order_draw_a_warning():
+    x, y = related(20, (3, 3))
+    with pytest.warns(UserWarning, match="meet by position"):
+        objectives.alignment_loss(OrderedDict(p=x, q=y), OrderedDict(q=y, p=x))

@@ -53,3 +53,17 @@ def test_profile_marks_the_sharpest_drop():
     assert {*NAMES, "chance"} <= texts(figure)
     (drop,) = (line for line in figure.axes[0].lines if "drop" in line.get_label())
     assert drop.get_xdata()[0] == 2.5
+
+
+def test_long_names_stay_distinct_and_leave_the_cells_their_room():
+    names = tuple(f"encoder.layers.{i}." + "self_attention.out_projection." * 2 for i in range(6))
+    short, long = (plot.heatmap(LayerMatrix(np.eye(6), own, own, "cka")) for own in (tuple("abcdef"), names))
+    texts(short.figure), texts(long.figure)
+    assert len({label.get_text() for label in long.get_yticklabels()}) == 6
+    assert long.bbox.width > 0.8 * short.bbox.width and long.bbox.height > 0.8 * short.bbox.height
+
+
+def test_a_shorter_series_keeps_the_ticks():
+    ax = plot.series(LayerSeries(np.ones(3), NAMES, "cka"))
+    plot.series(LayerSeries(np.ones(2), NAMES[:2], "nbs"), ax=ax)
+    assert {*NAMES, "cka, nbs"} <= texts(ax.figure)

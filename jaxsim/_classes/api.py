@@ -25,8 +25,8 @@ def fisher_ratio(
     """‖μ₁ − μ₂‖² / (v₁ + v₂), with v a class's mean of ‖z − μ‖²; from 0 up. Differentiable; costs n·d.
 
     For more classes, numerator and denominator are each averaged over all pairs of classes. Unchanged by
-    translation, rotation and scaling. Classes that collapse to points give a large finite value, and a
-    constant layer NaN. `num_classes` is needed only where the labels are traced.
+    translation, rotation and scaling. Classes that collapse to points give a large finite value. NaN for
+    a constant layer, or if no class has two samples. `num_classes` is needed only where the labels are traced.
 
     >>> round(float(fisher_ratio(np.array([0.0, 2.0, 4.0, 6.0]), ["a", "a", "b", "b"])), 3)
     8.0

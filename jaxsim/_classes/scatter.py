@@ -46,7 +46,7 @@ def fisher(z: Float[Array, "n d"], classes: Classes) -> Float[Array, ""]:
     within = divide(spreads, classes.sizes.astype(x.dtype)).sum() * 2 / count
     # In logarithms, since the derivative of a quotient would square the floor.
     ratio = between * jnp.exp(-jnp.log(jnp.maximum(within, 1e-20)))
-    return jnp.where(classes.usable & (scale > 0), ratio, jnp.nan)
+    return jnp.where(classes.usable & (scale > 0) & jnp.any(classes.sizes > 1), ratio, jnp.nan)
 
 
 class Directions(NamedTuple):

@@ -86,7 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             arguments.run(arguments)
         except ModuleNotFoundError as error:
-            message = f"{error}. Install jaxsim with the extra 'demo' or 'plot', as in: pip install '.[demo]'"
+            extra = "demo" if arguments.run is demo else "plot"
+            message = f"{error}. Install jaxsim with the extra {extra!r}, as in: pip install '.[{extra}]'"
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
             return 1

@@ -17,11 +17,13 @@ def profile(arguments: Namespace) -> None:
     check_outputs(arguments)
     layers, rows = read_layers(arguments.a, arguments.layers, arguments.layer_axis), row_options(arguments)
     labels = read_labels(arguments.labels)
-    result = profile_layers(layers, labels, k=tuple(arguments.k), **rows)
     classes, sizes = np.unique(labels, return_counts=True)
+    if sizes.max() == 1:
+        raise ValueError(f"No label occurs twice in {arguments.labels}. It must hold the classes alone, one a line.")
     if lone := classes[sizes == 1].tolist():
         listed = ", ".join(map(repr, lone[:5])) + (f" and {len(lone) - 5} more" if lone[5:] else "")
         warn(f"{arguments.labels} gives only one sample the label {listed}. A slip or a header counts as a class too.")
+    result = profile_layers(layers, labels, k=tuple(arguments.k), **rows)
     chances = dict(zip(result.k, np.asarray(result.label_entropy_chance), strict=True))
     print(result)
     print("CKA and NBS are with the layer before. PR is the participation ratio.")

@@ -52,7 +52,7 @@ def make_plan(job: Job, measure: Measure, route: str | None = None) -> Plan:
     routes = [route] if route else sorted(_usable(job, measure), key=lambda name: _operations(job, name))
     plan = _first_that_fits([planners[name](job, measure, budget) for name in routes], budget)
     what = f"{measure.name} with {job.samples:,} samples and up to {job.widest:,} features a layer"
-    remedy = "Pass a larger memory_limit to jaxsim.pairwise, or use fewer samples, features or layers."
+    remedy = "Raise the memory_limit of jaxsim.pairwise (--memory-limit), or use fewer samples, features or layers."
     require(plan.entries * job.itemsize, job.memory_limit, what, remedy, job.entries * job.itemsize)
     needed = (plan.entries + plan.beyond) * job.itemsize
     if plan.beyond and job.memory_limit and needed > job.memory_limit:

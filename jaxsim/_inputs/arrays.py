@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from jaxsim._warn import warn
+
 AnyArray = jax.Array | np.ndarray
 
 
@@ -21,6 +23,10 @@ def to_numpy(x: Any) -> np.ndarray:
 
 def as_array(x: Any, name: str) -> AnyArray:
     """A real JAX or NumPy array with at least one axis. Nothing is copied to a device yet."""
+    if isinstance(x, np.ma.MaskedArray):
+        if np.ma.is_masked(x):
+            raise TypeError(f"{name} is a NumPy masked array. Pass its .data, and the samples that count as mask=.")
+        x = x.data
     if not isinstance(x, jax.Array | np.ndarray):
         if isinstance(x, Mapping) or (isinstance(x, list | tuple) and any(getattr(e, "ndim", 0) for e in x)):
             raise TypeError(
@@ -50,6 +56,8 @@ def as_mask(mask: Any) -> AnyArray | None:
     if mask is None:
         return None
     mask = as_array(mask, "mask")
+    if isinstance(mask, np.ndarray) and mask.min() < 0 == mask.max():
+        warn("mask counts where it is above 0, so nothing counts. For an additive attention mask, pass mask == 0.")
     return mask if mask.dtype == bool else mask > 0
 
 

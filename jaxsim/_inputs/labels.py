@@ -34,7 +34,7 @@ def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inpu
             f"labels has shape {labels.shape}, but {layers.describe(0)} needs one label a sample: shape {shape}."
         )
     if labels.dtype.kind not in "iubUSOT":
-        raise TypeError(f"labels must be integers, booleans or strings, but have dtype {labels.dtype}.")
+        raise TypeError(f"labels must be integers, booleans or strings, but have dtype {labels.dtype}. Cast them.")
     labels = labels.ravel().repeat(math.prod(shape) // labels.size)
     if traced:
         if num_classes is None and labels.dtype != bool:

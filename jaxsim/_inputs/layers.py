@@ -1,8 +1,9 @@
 """Sets of layers: their names and their order."""
 
+import os
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MappingView, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,6 +72,11 @@ def layer_sets(layer_axis: int | None, **sets: Any) -> list[Layers]:
 
 def _layer_set(layers: Any, argument: str, axis: int | None) -> Layers:
     label = "layer {!r}" + ("" if argument == "layers" else f" of {argument}")
+    if isinstance(layers, str | os.PathLike | Iterator | MappingView):
+        remedy = "jaxsim.io.load reads a file" if isinstance(layers, str | os.PathLike) else "Wrap it in list()"
+        raise TypeError(
+            f"{argument} must be a list, tuple or mapping of layers, but is a {type(layers).__name__}. {remedy}."
+        )
     if not is_layer_set(layers):
         stack = as_array(layers, argument)
         if axis is None:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxsim._inputs.arrays import AnyArray, is_traced, to_numpy
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.names import unknown_name
+from jaxsim._warn import warn
 
 
 def layer_pairs(a: Layers, b: Layers, pairs: Any) -> list[tuple[int, int]]:
@@ -16,6 +17,8 @@ def layer_pairs(a: Layers, b: Layers, pairs: Any) -> list[tuple[int, int]]:
     if pairs is None:
         a.warn_if_order_lost()
         b.warn_if_order_lost()
+        if a.names != b.names and set(a.names) == set(b.names):
+            warn("The two sets have the same names in another order, and meet by position. Pass pairs= to go by name.")
         count = min(len(a.names), len(b.names))
         i, j = (np.linspace(0 if count > 1 else n - 1, n - 1, count).round() for n in (len(a.names), len(b.names)))
         return [(int(p), int(q)) for p, q in zip(i, j, strict=True)]
