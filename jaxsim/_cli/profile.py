@@ -1,6 +1,7 @@
 """`jaxsim profile`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 
@@ -17,12 +18,8 @@ def profile(arguments: Namespace) -> None:
     check_outputs(arguments)
     layers, rows = read_layers(arguments.a, arguments.layers, arguments.layer_axis), row_options(arguments)
     labels = read_labels(arguments.labels)
-    classes, sizes = np.unique(labels, return_counts=True)
-    if sizes.max() == 1:
-        raise ValueError(f"No label occurs twice in {arguments.labels}. It must hold the classes alone, one a line.")
-    if lone := classes[sizes == 1].tolist():
-        listed = ", ".join(map(repr, lone[:5])) + (f" and {len(lone) - 5} more" if lone[5:] else "")
-        warn(f"{arguments.labels} gives only one sample the label {listed}. A slip or a header counts as a class too.")
+    if labels.dtype.kind == "U":
+        _check_slips(labels, arguments.labels)
     result = profile_layers(layers, labels, k=tuple(arguments.k), **rows)
     chances = dict(zip(result.k, np.asarray(result.label_entropy_chance), strict=True))
     print(result)
@@ -43,3 +40,12 @@ def profile(arguments: Namespace) -> None:
         "undefined": undefined,
     }
     write_outputs(arguments, record, lambda: plot.profile(result))
+
+
+def _check_slips(labels: np.ndarray, path: Path) -> None:
+    classes, sizes = np.unique(labels, return_counts=True)
+    if sizes.max() == 1:
+        raise ValueError(f"No label occurs twice in {path}. It must hold the classes alone, one a line.")
+    if lone := classes[sizes == 1].tolist():
+        listed = ", ".join(map(repr, lone[:5])) + (f" and {len(lone) - 5} more" if lone[5:] else "")
+        warn(f"{path} gives only one sample the label {listed}. A slip or a header counts as a class too.")
