@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import MEASURES, close, normal, related
+from data import MEASURES, close, normal, related, relative
 
 import jaxsim
 from benchmarks import reference
@@ -57,6 +57,25 @@ def test_every_route_under_a_tight_limit(name, route, limit):
     clean = [x[mask] for x in dirty]
     expected = reference.matrix(getattr(reference, name), clean[:3], clean[3:])
     close(scores(inputs, resolve(name, {}), Task(None, limit, route=route)), expected)
+
+
+@pytest.mark.parametrize("name", ["cka", "nbs"])
+def test_large_layers_in_strips_and_runs(name):
+    """Too large to hold, so pairs share the blocks of their first layer."""
+    layers, mask = related(2101, (515,) * 5), np.arange(2101) % 7 > 0
+    inputs = gather_inputs(layer_sets(None, a=layers[:2], b=layers[2:]), mask, "flatten", -1)
+    a, b = ([x[mask] for x in side] for side in (layers[:2], layers[2:]))
+    close(scores(inputs, resolve(name, {}), Task(route="cross")), reference.matrix(getattr(reference, name), a, b))
+
+
+def test_the_gradient_of_a_covariance_in_strips():
+    x, y = related(600, (520, 8))
+    inputs = lambda x: gather_inputs(layer_sets(None, a=[x], b=[y]), None, "flatten", -1)  # noqa: E731
+    tiles, cross = (
+        jax.grad(lambda x, route=route: scores(inputs(x), resolve("cka", {}), Task(route=route)).sum())(x)
+        for route in ("tiles", "cross")
+    )
+    assert relative(cross, np.asarray(tiles)) < 1e-5
 
 
 def test_labels_and_functions_as_measures():

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,11 @@ from jaxtyping import Array, Float, Int
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Bank
 from jaxsim._engine.job import Job
-from jaxsim._engine.layer import Blocks
+from jaxsim._engine.layer import Blocks, Layer
 from jaxsim._engine.plan import Plan
 from jaxsim._engine.side import Side, by_buckets
 from jaxsim._linalg.axes import row_space
-from jaxsim._linalg.basics import loop, sum_squares
+from jaxsim._linalg.basics import fold, loop, matmul, transposed
 from jaxsim._measures.base import Measure
 
 
@@ -47,7 +46,7 @@ def prepared(side: Side, job: Job, plan: Plan) -> Side:
 
 def own_squares(side: Side) -> Float[Array, " layers"]:
     """‖XᵀX‖² of each layer."""
-    return side.collect(lambda bank: bank.in_turn(lambda layer: sum_squares(layer.covariance())))
+    return side.collect(lambda bank: bank.in_turn(Layer.square))
 
 
 def cross_cores(
@@ -63,47 +62,67 @@ def cross_cores(
 
     def banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
         x, y = a.banks[p], b.banks[q]
+        held = x.stack is not None and y.stack is not None
+        run = 1 if held else _run_length(pairs[places, 0], plan.batch)
+
+        def partner(index: Array) -> Layer:
+            return y.layer(index) if order is None else y.layer(index).permuted(order)
 
         def cross(pair: Array) -> Array:
-            other = y.layer(pair[1])
-            return x.layer(pair[0]).cross(other if order is None else other.permuted(order), rows)
+            return x.layer(pair[0]).cross(partner(pair[1]), rows)
+
+        def of_run(chosen: Int[Array, "run 2"]) -> Array:
+            def of_block(i: Array) -> Array:
+                shared = transposed(x.layer(chosen[0, 0]).block(rows, i))
+                return lax.map(lambda j: matmul(shared, partner(j).block(rows, i)), chosen[:, 1])
+
+            return fold(of_block, rows.count)
+
+        def products(chosen: Int[Array, "batch 2"]) -> Array:
+            if len(chosen) == 1:
+                return cross(chosen[0])[None]
+            if run > 1:
+                return lax.collapse(lax.map(of_run, chosen.reshape(-1, run, 2)), 0, 2)
+            return jax.vmap(cross)(chosen) if plan.together else lax.map(cross, chosen)
 
         devices = a.counted.devices
-        return over_pairs(cross, indices, traces[places], plan.measure, plan.batch, devices, plan.together, plan.saved)
+        return over_pairs(products, indices, traces[places], plan.measure, plan.batch, devices, run, plan.saved)
 
     return by_buckets(banks, a.members, b.members, pairs)
 
 
+def _run_length(firsts: np.ndarray, at_most: int) -> int:
+    """The longest equal runs into which the pairs fall, such that a run shares its first layer."""
+    lengths = [k for k in range(1, at_most + 1) if len(firsts) % k == 0]
+    return max(k for k in lengths if np.all(firsts.reshape(-1, k) == firsts[::k, None]))
+
+
 def over_pairs(
-    cross: Callable[[Array], Float[Array, "i j"]],
+    products: Callable[[Int[Array, "batch 2"]], Float[Array, "batch i j"]],
     pairs: Int[Array, "pairs 2"],
     traces: Float[Array, " pairs"],
     measure: Measure,
     batch: int,
     devices: Devices,
-    batched: bool,
+    run: int = 1,
     saved: bool = False,
 ) -> Float[Array, " pairs"]:
-    """`compare` on each pair's cross-covariance, `batch` at a time on each device, and each pair on one."""
-    total = len(pairs)
-    if total == 1:
-        return measure.compare(devices.sum(cross(pairs[0]))[None], traces)
-    size = devices.size
-    batch = Blocks.of(-(-total // size), batch).size
-    chunks = np.resize(np.arange(total), (-(-total // (size * batch)), size, batch))
+    """`compare` on each pair's cross-covariance, `batch` at a time on each device, and each pair on one.
 
-    @partial(jax.checkpoint, prevent_cse=False)
-    def products(indices: Array) -> Array:
-        chosen = pairs[indices]
-        if len(indices) == 1:
-            return cross(chosen[0])[None]
-        return jax.vmap(cross)(chosen) if batched else lax.map(cross, chosen)
+    A batch holds whole runs of `run` pairs. With `saved`, the backward pass repeats the products alone.
+    """
+    total, size = len(pairs), devices.size
+    if total == 1:
+        return measure.compare(devices.sum(products(pairs)), traces)
+    batch = Blocks.of(-(-total // (size * run)), batch // run).size * run
+    chunks = np.resize(np.arange(total), (-(-total // (size * batch)), size, batch))
+    repeated = jax.checkpoint(lambda indices: products(pairs[indices]), prevent_cse=False)
 
     def step(chunk: Int[Array, "devices batch"]) -> Array:
         mine = chunk[devices.index]
         if devices.split:  # every device holds a share of every product, and receives the sums of its own
-            return measure.compare(lax.psum_scatter(products(chunk.ravel()), devices.axis, tiled=True), traces[mine])
-        return measure.compare(products(mine), traces[mine])
+            return measure.compare(lax.psum_scatter(repeated(chunk.ravel()), devices.axis, tiled=True), traces[mine])
+        return measure.compare(repeated(mine), traces[mine])
 
     cores = (lax.map if saved else loop)(step, jnp.asarray(chunks))
     if devices.axis is not None:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._linalg.basics import fold, loop, matmul
+from jaxsim._linalg.basics import fold, loop, matmul, sum_squares, transposed
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,20 @@ class Layer:
     def covariance(self, axes: Float[Array, "d r"] | None = None) -> Float[Array, "r r"]:
         layer = self if axes is None else self.mapped(axes)
         return self.devices.sum(layer.cross(layer, self._long_rows))
+
+    def square(self) -> Float[Array, ""]:
+        """‖XᵀX‖². A large one comes from the strips on and above the diagonal."""
+        rows, width = self._long_rows, self.columns.length
+        if width < 512:
+            return sum_squares(self.covariance())
+        height = -(-width // 3)
+
+        def strips(i: Array) -> list[Array]:
+            x = transposed(self.block(rows, i))
+            return [matmul(x[at : at + height], x[at:].T) for at in range(0, width, height)]
+
+        found = map(self.devices.sum, fold(strips, rows.count))
+        return jnp.stack([sum_squares(x) + sum_squares(x[:, height:]) for x in found]).sum()
 
     def triangle(self) -> Float[Array, "d d"]:
         rows, width = self._long_rows, self.columns.length

@@ -190,7 +190,7 @@ def _cross_plans(job: Job, base: Plan) -> list[Plan]:
     stacked = base.held or all(job.is_wide(max(widths)) for _, widths in banks)
     together = stacked and (job.accelerator or job.derivative or rows * side <= 2**16)
     # LAPACK's threads spin for a while after a call and slow the products down, so a solver gets long turns.
-    wanted = 2**26 if job.accelerator else 2**20 if together or not measure.solves else 2**23
+    wanted = 2**26 if job.accelerator else 2**20 if together else 2**23
     batch = max(1, min(-(-job.pairs // job.devices), wanted // max(side * side, side * rows // 4 * together), 256))
     plans = [plan(rows, batch, saved=True)] * (job.derivative and measure.solves)
     plans += [plan(rows, size) for size in _halvings(batch, 1)]

@@ -16,6 +16,11 @@ def matmul(x: Float[Array, "... i j"], y: Float[Array, "... j k"]) -> Float[Arra
     return jnp.matmul(x, y, precision=PRECISION)
 
 
+def transposed(x: Float[Array, "i j"]) -> Float[Array, "j i"]:
+    """Xᵀ as a copy of its own, which makes each of several products with it faster on a CPU."""
+    return lax.optimization_barrier(lax.optimization_barrier(x).T)
+
+
 @jax.custom_jvp
 def gram(x: Float[Array, "... n d"]) -> Float[Array, "... n n"]:
     """XXᵀ, with a derivative that takes one product instead of two."""

@@ -1,6 +1,7 @@
 """From a state to the scores of all its pairs."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +96,6 @@ def _cores(state: State, measure: Measure, pairs: np.ndarray, traces: Array) -> 
             return c if left is None else matmul(left[pair[0]].T, c)
 
         batch = max(1, min(64, 2**21 // (height * len(span))))
-        return over_pairs(cross, indices, traces[places], measure, batch, Devices(), batched=False)
+        return over_pairs(partial(lax.map, cross), indices, traces[places], measure, batch, Devices())
 
     return by_buckets(of_buckets, buckets[0], buckets[-1], pairs)
