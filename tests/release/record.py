@@ -1,0 +1,144 @@
+"""What a release promises, and the command that writes it down: `python tests/release/record.py FOLDER`.
+
+Run it with that release's jaxsim on the path. `test_release.py` holds every later release to each folder here.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import inspect
+import json
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+import jaxsim
+from jaxsim import gram, objectives, stats, streaming
+from jaxsim._cli.main import main
+
+
+def layer(width, seed):
+    """From a formula, since NumPy does not promise to keep its random streams."""
+    i, j = np.ogrid[1:25, 1 : width + 1]
+    return np.float32(np.sin(i * j * (0.7 + seed) + i * i * j * j / 3) + np.cos(i + j) + seed)
+
+
+X, Y, Z = layer(5, 0), layer(40, 1), layer(7, 2)
+A, B = {"x": X, "y": Y}, {"z": Z}
+MASK, LABELS = np.arange(24) % 5 > 0, np.arange(24) % 3
+ESTIMATORS = {"exact": "nbs", "minibatch": "debiased_cka"}
+COMMANDS = {
+    "compare": "compare a.npz b.npz --mask mask.npy --permutations 20",
+    "compare_streamed": "compare a.npz --measure nbs --method svd --batch-size 16",
+    "profile": "profile a.npz --labels labels.npy --k 2 4",
+}
+
+
+def with_gradient(f, *others, **options):
+    return lambda: jax.jit(jax.value_and_grad(lambda x: f(x, *others, **options)))(X)
+
+
+VALUES = {
+    "cka": with_gradient(jaxsim.cka, Y, mask=MASK),
+    "debiased_cka": with_gradient(jaxsim.debiased_cka, Z),
+    "rbf_cka": with_gradient(jaxsim.rbf_cka, Y, bandwidth=0.5),
+    "sqrt_cka": with_gradient(jaxsim.sqrt_cka, Z),
+    "cka_chance": with_gradient(jaxsim.cka_chance, Z),
+    "nbs": with_gradient(jaxsim.nbs, Y),
+    "shape_distance": with_gradient(jaxsim.shape_distance, Z, method="polar"),
+    "procrustes_distance": with_gradient(jaxsim.procrustes_distance, Z, mask=MASK),
+    "cka_loss": with_gradient(objectives.cka_loss, Y, debiased=True),
+    "nbs_loss": with_gradient(objectives.nbs_loss, Z),
+    "procrustes_loss": with_gradient(objectives.procrustes_loss, Y),
+    "alignment_loss": with_gradient(
+        lambda x: objectives.alignment_loss([x, x**2], [Y, Z], measure="procrustes_distance", weights=[1, 3])
+    ),
+    "redundancy_loss": with_gradient(lambda x: objectives.redundancy_loss([x, Y, Z])),
+    "pairwise": lambda: jaxsim.pairwise(A, measure="nbs", method="eigh"),
+    "paired": lambda: jaxsim.paired([X, Y], [Z, X], measure=jaxsim.debiased_cka),
+    "adjacent": lambda: jaxsim.adjacent([z.reshape(8, 3, -1) for z in (X, Y, Z)], reduce="mean"),
+    "align": lambda: jaxsim.align(X, Z),
+    "discrepancy": lambda: jaxsim.discrepancy(A, B),
+    "gram.envelope": lambda: gram.envelope(gram.linear(Y), gram.rbf(X)),
+    "gram.fidelity": with_gradient(lambda x: gram.fidelity(gram.linear(x), gram.center(Y @ Y.T))),
+    "gram.bures_distance": lambda: gram.bures_distance(gram.linear(X), gram.linear(Y)),
+    "permutation_test": lambda: stats.permutation_test(X, Z, key=jax.random.key(0), permutations=19),
+    "interval": lambda: stats.interval(X, Y),
+    "influence": lambda: stats.influence(X, Y),
+}
+
+
+def value(name):
+    return [np.asarray(leaf, float).tolist() for leaf in jax.tree.leaves(VALUES[name]())]
+
+
+def parameters(f):
+    found = inspect.signature(f).parameters.values()
+    return [f"{p.kind.name} {p.name}" + f"={p.default!r}" * (p.default is not p.empty) for p in found]
+
+
+def signatures():
+    """The parameters of each public function and class, and the public attributes of each class."""
+    found = {}
+    for name in jaxsim.__all__:
+        item = getattr(jaxsim, name)
+        inner = {f"{name}.{own}": getattr(item, own) for own in item.__all__} if inspect.ismodule(item) else None
+        for path, public in (inner or {name: item}).items():
+            fields = [field.name for field in dataclasses.fields(public)] if dataclasses.is_dataclass(public) else []
+            members = [own for own in dir(public) if own[0] != "_"] if inspect.isclass(public) else []
+            found[path] = {"parameters": parameters(public), "attributes": sorted({*fields, *members})}
+    return found
+
+
+def flags():
+    """The arguments of each command, read from the parser that `main` builds."""
+    spy = mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True, side_effect=SystemExit)
+    with spy as parse, contextlib.suppress(SystemExit):
+        main([])
+    (commands,) = (action.choices for action in parse.call_args.args[0]._actions if isinstance(action.choices, dict))
+    return {
+        f"{name} {flag}": {
+            "form": f"nargs={action.nargs} default={action.default} required={action.required and flag[0] == '-'}",
+            "choices": list(action.choices or ()),
+        }
+        for name, command in commands.items()
+        for action in command._actions
+        for flag in action.option_strings or [action.dest]
+    }
+
+
+def result_of(command):
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        np.savez("a.npz", **A, dead=0 * X)
+        np.savez("b.npz", **B)
+        np.save("mask.npy", MASK)
+        np.save("labels.npy", LABELS)
+        assert main([*COMMANDS[command].split(), "--json", "out.json"]) == 0
+        return Path("out.json").read_text()
+
+
+def batch(rows):
+    return [{name: x[rows] for name, x in layers.items()} for layers in (A, B)]
+
+
+def write(folder):
+    folder.mkdir()
+    for name, facts in dict(signatures=signatures(), flags=flags(), values={v: value(v) for v in VALUES}).items():
+        lines = (f"{json.dumps(key)}: {json.dumps(fact)}" for key, fact in facts.items())
+        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for command in COMMANDS:
+        (folder / f"{command}.json").write_text(result_of(command))
+    for estimator in ESTIMATORS:
+        with ocp.StandardCheckpointer() as checkpointer:
+            state = streaming.update(streaming.init(A, B, estimator=estimator), *batch(np.s_[:14]))
+            checkpointer.save(folder / estimator, state)
+        (folder / estimator / "commit_success.txt").write_text("")  # it holds the absolute path
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]).absolute())
