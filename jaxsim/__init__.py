@@ -1,24 +1,20 @@
 """Compare neural representations, and train on their similarity, in JAX."""
 
 from jaxsim import capture, gram, io, objectives, plot, stats, streaming
-from jaxsim._classes.api import cosine_separation, fisher_ratio, label_entropy, label_order, participation_ratio
-from jaxsim._classes.profile import Profile, profile
-from jaxsim._envelope import Discrepancy, discrepancy, envelope
+from jaxsim._analysis.align import align
+from jaxsim._analysis.envelope import Discrepancy, discrepancy, envelope
+from jaxsim._analysis.labels.api import cosine_separation, fisher_ratio, label_entropy, label_order, participation_ratio
+from jaxsim._analysis.labels.profile import Profile, profile
+from jaxsim._analysis.sets import adjacent, paired, pairwise
 from jaxsim._measures.bounds import Envelope
-from jaxsim._pair import (
-    align,
-    cka,
-    cka_chance,
-    debiased_cka,
-    nbs,
-    procrustes_distance,
-    rbf_cka,
-    shape_distance,
-    sqrt_cka,
-)
+from jaxsim._measures.bures import nbs, procrustes_distance, shape_distance
+from jaxsim._measures.cca import cca, linear_r2
+from jaxsim._measures.cka import cka, cka_chance, debiased_cka
+from jaxsim._measures.knn import mutual_knn
+from jaxsim._measures.rbf import rbf_cka
+from jaxsim._measures.sqrt_cka import sqrt_cka
 from jaxsim._pool import pool
 from jaxsim._results import LayerMatrix, LayerSeries
-from jaxsim._sets import adjacent, paired, pairwise
 
 __all__ = [
     "Discrepancy",
@@ -29,6 +25,7 @@ __all__ = [
     "adjacent",
     "align",
     "capture",
+    "cca",
     "cka",
     "cka_chance",
     "cosine_separation",
@@ -40,6 +37,8 @@ __all__ = [
     "io",
     "label_entropy",
     "label_order",
+    "linear_r2",
+    "mutual_knn",
     "nbs",
     "objectives",
     "paired",

@@ -6,6 +6,7 @@ batch's loss, such that the `pmean` of the gradients is the one-device gradient.
 need no `axis_name`.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -15,17 +16,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim._engine.job import Task
-from jaxsim._engine.limits import check_limit
-from jaxsim._engine.run import scores
-from jaxsim._inputs.checks import gather_inputs, pair_inputs
+from jaxsim._engine import Task, scores
+from jaxsim._inputs.checks import pair_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.pairs import as_weights, layer_pairs
 from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._limits import check_limit
+from jaxsim._linalg.nuclear import Method
 from jaxsim._measures.base import Measure
-from jaxsim._measures.bures import NBS, Method, ProcrustesDistance, ProcrustesLoss
+from jaxsim._measures.bures import NBS, ProcrustesLoss
 from jaxsim._measures.cka import CKA, DebiasedCKA
-from jaxsim._measures.registry import resolve
+from jaxsim._measures.guards import inputs_for
+from jaxsim._measures.registry import names, resolve
 
 __all__ = ["alignment_loss", "cka_loss", "nbs_loss", "procrustes_loss", "redundancy_loss"]
 
@@ -109,19 +111,17 @@ def alignment_loss(
 ) -> Scalar:
     """The weighted mean of a loss over (student, teacher) pairs of layers, given by name or index.
 
-    `measure` is "cka", "debiased_cka", "nbs" or "procrustes_distance". By default the shorter set is spread
-    evenly over the longer, first with first and last with last; a single layer meets the last. `weights` has one
-    entry a pair, and is divided by its sum. The range is that of the measure's own loss, and the cost that of
-    `paired`.
+    `measure` is any built-in measure that has a gradient, with the student as its `x`. The loss is 1 minus a
+    similarity, or a distance itself; for "procrustes_distance" it is `procrustes_loss`. By default the shorter set
+    is spread evenly over the longer, first with first and last with last; a single layer meets the last. `weights`
+    has one entry a pair, and is divided by its sum. The cost is that of `paired`.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> loss = alignment_loss({"s": x}, {"t0": x**2, "t1": -x}, pairs=[("s", "t1")], measure="nbs")
     >>> round(float(loss), 4)
     0.0
     """
-    chosen = resolve(measure, measure_options, ("cka", "debiased_cka", "nbs", "procrustes_distance"))
-    if isinstance(chosen, ProcrustesDistance):
-        chosen = ProcrustesLoss(chosen.method)
+    chosen = _trainable(measure, measure_options).as_loss()
     if teachers is None:
         raise TypeError("alignment_loss needs two sets of layers, but teachers is None.")
     sets = layer_sets(layer_axis, students=students, teachers=teachers)
@@ -129,8 +129,10 @@ def alignment_loss(
     used, places = zip(*(np.unique(column, return_inverse=True) for column in indices.T), strict=True)
     sets = [layers.take(own.tolist()) for layers, own in zip(sets, used, strict=True)]
     joined = tuple(zip(places[0].tolist(), places[1].tolist(), strict=True))
-    task = Task(joined, check_limit(memory_limit), axis_name, undefined=0.0)
-    return _loss(gather_inputs(sets, mask, reduce, feature_axis), chosen, task, as_weights(weights, len(joined)))
+    task = Task(joined, check_limit(memory_limit), axis_name, _unlike(chosen))
+    return _loss(
+        inputs_for(chosen, sets, mask, reduce, feature_axis, axis_name), chosen, task, as_weights(weights, len(joined))
+    )
 
 
 def redundancy_loss(
@@ -147,24 +149,41 @@ def redundancy_loss(
 ) -> Scalar:
     """The mean similarity of distinct layers. An undefined pair counts as 1, so collapse is not rewarded.
 
-    `measure` is "cka", "debiased_cka", "rbf_cka", "sqrt_cka" or "nbs".
+    `measure` is any built-in measure that has a gradient. One that is not symmetric takes each pair both ways.
+    For a distance the loss is minus its mean, and an undefined pair counts as 0.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> float(redundancy_loss([x, np.zeros((200, 3))]))
     1.0
     """
-    chosen = resolve(measure, measure_options, ("cka", "debiased_cka", "rbf_cka", "sqrt_cka", "nbs"))
+    chosen = _trainable(measure, measure_options)
     (only,) = sets = layer_sets(layer_axis, layers=layers)
     if len(only.names) < 2:
         raise ValueError(f"redundancy_loss needs at least two layers, but got only {only.describe(0)}.")
     pairs = tuple((i, j) for j in range(len(only.names)) for i in range(j))
-    task = Task(pairs, check_limit(memory_limit), axis_name, undefined=1.0)
-    return scores(gather_inputs(sets, mask, reduce, feature_axis), chosen, task).mean()
+    pairs += () if chosen.symmetric else tuple((j, i) for i, j in pairs)
+    task = Task(pairs, check_limit(memory_limit), axis_name, undefined=0.0 if chosen.distance else 1.0)
+    mean = scores(inputs_for(chosen, sets, mask, reduce, feature_axis, axis_name), chosen, task).mean()
+    return -mean if chosen.distance else mean
+
+
+def _trainable(measure: Any, options: dict[str, Any]) -> Measure:
+    chosen = resolve(measure, options)
+    if not chosen.derivatives:
+        raise ValueError(
+            f"{chosen.name} has no gradient, so it cannot be a loss. Use {names(lambda m: m.derivatives)}."
+        )
+    return chosen
+
+
+def _unlike(measure: Measure) -> float:
+    """The score of an undefined pair in a loss that rewards likeness, such that collapse gains nothing."""
+    return measure.range[1] if measure.distance and measure.range[1] < math.inf else 0.0
 
 
 def _one_pair(student: Any, teacher: Any, measure: Measure, axis_name: Hashable | None, *rows: Any) -> Scalar:
     inputs = pair_inputs(student, teacher, *rows, names=("student", "teacher"))
-    return _loss(inputs, measure, Task(axis_name=axis_name, undefined=0.0, single=True), None)
+    return _loss(inputs, measure, Task(axis_name=axis_name, undefined=_unlike(measure), single=True), None)
 
 
 @partial(jax.jit, static_argnums=2)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsim._classes.profile import Profile
-from jaxsim._envelope import Discrepancy
+from jaxsim._analysis.envelope import Discrepancy
+from jaxsim._analysis.labels.profile import Profile
+from jaxsim._analysis.permutation import PairwisePermutationTest
 from jaxsim._measures.bounds import Envelope
 from jaxsim._measures.registry import MEASURES
 from jaxsim._results import LayerMatrix, LayerSeries, printable
-from jaxsim._stats.permutation import PairwisePermutationTest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,11 +56,12 @@ def heatmap(
         ).subplots()
     )
     if result.measure in MEASURES and "norm" not in style:
-        top = np.nanmax(values, initial=0) if MEASURES[result.measure]().distance else 1
+        kind = MEASURES[result.measure]
+        top = np.nanmax(values, initial=0) if kind.distance else np.nanmax(values, initial=kind.range[1])
         style = {"vmin": np.nanmin(values, initial=0), "vmax": top or 1} | style
     ax.set_facecolor("0.8")
     image = ax.imshow(values, **_styled(style, cmap="magma", aspect="auto", interpolation="nearest"))
-    ax.figure.colorbar(image, ax=ax).set_label(result.measure, **_PLAIN)
+    ax.figure.colorbar(image, ax=ax).set_label(_title(result.measure), **_PLAIN)
     _name_ticks(ax.xaxis, result.columns)
     _name_ticks(ax.yaxis, result.rows)
     if max(values.shape) <= 14 if annotate is None else annotate:
@@ -87,11 +88,11 @@ def series(result: LayerSeries, *, ax: Axes | None = None, **style: Any) -> Axes
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> series(jaxsim.adjacent([x, np.tanh(x), x**2])).get_ylabel()
-    'cka'
+    'CKA'
     """
     values = _values(result, LayerSeries, (1, 2))
     ax = ax or _figure(6 + 0.7 * _room(result.names), 3.5 + 0.7 * _room(result.names)).subplots()
-    measures = dict.fromkeys([*filter(None, ax.get_ylabel().split(", ") if ax.lines else ()), result.measure])
+    measures = dict.fromkeys([*filter(None, ax.get_ylabel().split(", ") if ax.lines else ()), _title(result.measure)])
     if values.ndim == 1:
         if all(np.size(line.get_xdata()) <= len(values) for line in ax.lines):
             _name_ticks(ax.xaxis, result.names, 30)
@@ -184,6 +185,10 @@ def _figure(width: float, height: float) -> Figure:
     import matplotlib.pyplot as plt
 
     return plt.figure(figsize=(width, height), layout="constrained")
+
+
+def _title(measure: str) -> str:
+    return MEASURES[measure].title if measure in MEASURES else measure
 
 
 def _values(result: Any, kind: type, axes: tuple[int, ...]) -> np.ndarray:

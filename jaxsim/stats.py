@@ -9,13 +9,8 @@ from typing import Any
 import chex
 from jaxtyping import Array, Float
 
-from jaxsim._engine.limits import check_limit
-from jaxsim._inputs.checks import gather_inputs, pair_inputs
-from jaxsim._inputs.layers import layer_sets
-from jaxsim._inputs.rows import Reduce
-from jaxsim._measures.registry import resolve
-from jaxsim._stats.jackknife import Interval, cka_influence, debiased_interval
-from jaxsim._stats.permutation import (
+from jaxsim._analysis.jackknife import Interval, cka_influence, debiased_interval
+from jaxsim._analysis.permutation import (
     PairwisePermutationTest,
     PermutationTest,
     pairwise_test,
@@ -23,6 +18,12 @@ from jaxsim._stats.permutation import (
     permuted_scores,
     summarise,
 )
+from jaxsim._inputs.checks import pair_inputs
+from jaxsim._inputs.layers import layer_sets, one_layer
+from jaxsim._inputs.rows import Reduce
+from jaxsim._limits import check_limit
+from jaxsim._measures.guards import inputs_for
+from jaxsim._measures.registry import resolve
 
 __all__ = [
     "Interval",
@@ -52,13 +53,14 @@ def permutation_test(
 
     The p-value is at least 1 / (permutations + 1), and NaN where the score is. Padded sequences change places
     only with sequences of the same mask, which keeps the test exact. The layers are prepared once, so a
-    permutation costs about n² for CKA, and one solve for NBS.
+    permutation costs about n² for CKA, one solve for NBS, and one search for a neighbour measure.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(permutation_test(x, x[:, :4], key=jax.random.key(0), permutations=99).p_value), 3)
     0.01
     """
-    inputs, chosen = pair_inputs(x, y, mask, reduce, feature_axis), resolve(measure, measure_options)
+    chosen = resolve(measure, measure_options)
+    inputs = inputs_for(chosen, [one_layer(x, "x"), one_layer(y, "y")], mask, reduce, feature_axis)
     scores = permuted_scores(inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit))
     return PermutationTest(*(field[0, 0] for field in summarise(scores, chosen.distance)[:5]))
 
@@ -87,7 +89,7 @@ def pairwise_permutation_test(
     Array([[ True, False]], dtype=bool)
     """
     sets, chosen = layer_sets(layer_axis, a=a, b=a if b is None else b), resolve(measure, measure_options)
-    inputs = gather_inputs(sets, mask, reduce, feature_axis)
+    inputs = inputs_for(chosen, sets, mask, reduce, feature_axis)
     scores = permuted_scores(inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit))
     return pairwise_test(scores, chosen, sets[0].names, sets[1].names)
 

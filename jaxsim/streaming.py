@@ -12,24 +12,22 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxsim._engine.limits import check_limit, require
+from jaxsim._hardware import hardware_of
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.rows import Reduce
-from jaxsim._measures.registry import resolve
+from jaxsim._limits import allowed, check_limit, require
+from jaxsim._measures.guards import warn_if_saturated
+from jaxsim._measures.registry import names, resolve
 from jaxsim._results import LayerMatrix
 from jaxsim._streaming.batch import updated
 from jaxsim._streaming.inputs import checked_batch
-from jaxsim._streaming.scores import stream_scores
+from jaxsim._streaming.scores import estimator_of, stream_scores
 from jaxsim._streaming.state import FORMAT_VERSION, Spec, State, empty, merged
 
 __all__ = ["State", "accumulate", "compute", "init", "merge", "update"]
 
-_MEASURES = {
-    "exact": ("cka", "cka_chance", "sqrt_cka", "nbs", "shape_distance", "procrustes_distance"),
-    "minibatch": ("debiased_cka",),
-}
 _empty = jax.jit(empty, static_argnums=(0, 1))
 _merged = jax.jit(merged)
 _updated = jax.jit(updated)
@@ -54,14 +52,14 @@ def init(
     >>> init([x], [x[:, :4]]).count
     0
     """
-    if estimator not in _MEASURES:
+    if estimator not in ("exact", "minibatch"):
         raise ValueError(f"estimator must be 'exact' or 'minibatch', but is {estimator!r}.")
     sets = layer_sets(layer_axis, a=a, b=b)
     inputs = checked_inputs(sets, None, reduce, feature_axis)
     spec = Spec.of(estimator, sets, inputs.layout, layer_axis)
     what = f"The {estimator} state of layers up to {max(map(max, spec.widths)):,} wide"
     remedy = "Use estimator='minibatch', pool or drop the widest layers, or raise memory_limit."
-    require(spec.bytes(inputs.dtype), check_limit(memory_limit), what, remedy)
+    require(spec.bytes(inputs.dtype), allowed(check_limit(memory_limit)), what, remedy)
     return _empty(spec, inputs.dtype)
 
 
@@ -95,25 +93,31 @@ def merge(state: State, other: State) -> State:
 def compute(state: State, *, measure: Any = None, **measure_options: Any) -> LayerMatrix:
     """The scores of all pairs of layers so far.
 
-    An exact stream gives "cka" (the default), "cka_chance", "sqrt_cka", "nbs", "shape_distance" and
-    "procrustes_distance"; the distances do not resolve below about 3e-3. A minibatch stream gives
-    "debiased_cka". An empty state gives NaN. A pair costs d² for "cka", and d³ for "sqrt_cka" and the Bures family,
-    which takes `method`.
+    An exact stream gives every measure that follows from the layers' covariances, "cka" by default; its distances
+    do not resolve below about 3e-3. A minibatch stream gives "debiased_cka". An empty state gives NaN. A pair
+    costs d² for CKA, and d³ for the others.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> compute(update(init([x], [-x]), [x], [-x]), measure="nbs")
     nbs       0
     0    1.0000
     """
-    spec, allowed = state.spec, _MEASURES[state.spec.estimator]
+    spec = state.spec
     if not is_traced(state) and (version := np.asarray(state.version).max()) > FORMAT_VERSION:
         raise ValueError(f"This state has format version {version}, so it needs a later release of jaxsim.")
-    try:
-        chosen = resolve(allowed[0] if measure is None else measure, measure_options, allowed)
-    except ValueError as error:
-        others = "".join(f" {key!r} gives {', '.join(own)}." for key, own in _MEASURES.items() if own != allowed)
-        raise ValueError(f"With estimator={spec.estimator!r}, {error} The estimator{others}") from None
-    return LayerMatrix(stream_scores(state, chosen), spec.names[0], spec.names[-1], chosen.name)
+    chosen = resolve(("cka" if spec.exact else "debiased_cka") if measure is None else measure, measure_options)
+    if (needed := estimator_of(chosen)) != spec.estimator:
+        remedy = f"needs estimator={needed!r}" if needed else "needs all samples at once: use jaxsim.pairwise"
+        raise ValueError(
+            f"With estimator={spec.estimator!r}, measure must be one of "
+            f"{names(lambda other: estimator_of(other) == spec.estimator)}. {chosen.name} {remedy}."
+        )
+    if chosen.saturating and not is_traced(state):
+        labelled = zip("ab", spec.names, spec.widths, strict=False)
+        sides = [[(f"layer {n!r} of {k}", w) for n, w in zip(*own, strict=True)] for k, *own in labelled]
+        warn_if_saturated(chosen, sides, state.count)
+    values = stream_scores(state, chosen, hardware_of([state.counts]))
+    return LayerMatrix(values, spec.names[0], spec.names[-1], chosen.name)
 
 
 def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = None, **init_options: Any) -> State:

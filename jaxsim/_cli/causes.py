@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxsim._analysis.sets import pairwise
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import one_layer
 from jaxsim._measures.base import Measure
-from jaxsim._sets import pairwise
-
-_KERNELS = {"debiased_cka": "its U-centred kernel vanishes", "rbf_cka": "the median distance of its rows is 0"}
 
 
 def cause(count: int, finite: bool, constant: bool, measure: Measure) -> str | None:
@@ -23,11 +21,11 @@ def cause(count: int, finite: bool, constant: bool, measure: Measure) -> str | N
 
 
 def cause_in_array(x: Any, rows: dict[str, Any], measure: Measure) -> str | None:
-    ((pooled,),), keep = gather_inputs([one_layer(x, "x")], **rows).rows()
+    ((pooled,),), keep, _ = gather_inputs([one_layer(x, "x")], **rows).rows()
     counted = np.asarray(pooled[0] if keep is None else pooled[0][keep])
     found = cause(len(counted), bool(np.isfinite(counted).all()), bool((counted == counted[:1]).all()), measure)
-    if found is None and np.isnan(pairwise([x], measure=measure.name, **rows).values[0, 0]):
-        return _KERNELS.get(measure.name)
+    if found is None and np.isnan(pairwise([x], measure=measure.name, **vars(measure), **rows).values[0, 0]):
+        return measure.also_undefined
     return found
 
 
@@ -35,7 +33,7 @@ def causes_in_state(state: Any, side: int, measure: Measure) -> Iterable[tuple[s
     own = state.sides[side]
     for i, name in enumerate(state.spec.names[side]):
         found = cause(state.count, bool(own.finite[i]), bool(own.scale[i] == 0), measure)
-        yield name, found or (None if own.own[i].any() else _KERNELS.get(measure.name))
+        yield name, found or (None if own.own[i].any() else measure.also_undefined)
 
 
 def report(path: Any, causes: Iterable[tuple[str, str | None]]) -> Mapping[str, str]:

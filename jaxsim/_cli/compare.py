@@ -10,16 +10,18 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxsim import plot, streaming
+from jaxsim._analysis.permutation import PairwisePermutationTest, pairwise_test, permutation_keys, permuted_scores
+from jaxsim._analysis.sets import pairwise
 from jaxsim._cli.causes import cause_in_array, causes_in_state, report
 from jaxsim._cli.files import check_outputs, read_layers, row_options, write_outputs
-from jaxsim._engine.limits import DEFAULT_LIMIT, check_limit
+from jaxsim._hardware import CPU
 from jaxsim._inputs.checks import checked_inputs, gather_inputs
 from jaxsim._inputs.layers import layer_sets
+from jaxsim._limits import check_limit
 from jaxsim._measures.base import Measure
-from jaxsim._measures.registry import resolve
+from jaxsim._measures.registry import all_options, resolve
 from jaxsim._results import LayerMatrix, number, table
-from jaxsim._sets import pairwise
-from jaxsim._stats.permutation import PairwisePermutationTest, pairwise_test, permutation_keys, permuted_scores
+from jaxsim._streaming.scores import estimator_of
 from jaxsim._streaming.state import Spec
 
 _HIGH_CHANCE = 0.1
@@ -28,7 +30,7 @@ _ALPHA = 0.05
 
 def compare(arguments: Namespace) -> None:
     check_outputs(arguments)
-    options = {name: value for name in ("method", "bandwidth") if (value := getattr(arguments, name)) is not None}
+    options = {name: value for name in all_options() if (value := getattr(arguments, name)) is not None}
     measure, rows = resolve(arguments.measure, options), row_options(arguments)
     paths, sets = [arguments.a], [read_layers(arguments.a, arguments.layers, arguments.layer_axis)]
     if arguments.b or arguments.layers_b:
@@ -43,7 +45,7 @@ def compare(arguments: Namespace) -> None:
         return pairwise(*sets, measure=name, memory_limit=limit, **rows, **options)
 
     result = score(measure.name, **options)
-    chance = np.asarray(score("cka_chance")) if measure.name == "cka" else None
+    chance = np.asarray(score(level.name, **vars(level))) if (level := measure.chance()) else None
     test = _tested(sets, rows, measure, arguments) if arguments.permutations else None
     _print(result, chance, test)
     if state is not None and not state.spec.exact:
@@ -74,14 +76,15 @@ def _batch_size(arguments: Namespace, sets: list[Any], rows: dict[str, Any], mea
     """The samples to stream at a time: as asked, or for files beyond the memory limit whose moments are smaller."""
     checked = layer_sets(None, **dict(zip("ab", sets, strict=False)))
     inputs = checked_inputs(checked, **rows)
-    whole = arguments.permutations or measure.name == "rbf_cka"
-    if arguments.batch_size and whole:
-        raise ValueError("--permutations and rbf_cka need all samples at once. Leave out --batch-size.")
-    if arguments.batch_size or whole or measure.unbiased:
+    estimator = None if arguments.permutations else estimator_of(measure)
+    if arguments.batch_size and estimator is None:
+        cause = "--permutations" if arguments.permutations else measure.name
+        raise ValueError(f"{cause} needs all samples at once. Leave out --batch-size.")
+    if arguments.batch_size or estimator != "exact":
         return arguments.batch_size
-    limit, size = (arguments.memory_limit or DEFAULT_LIMIT, 4 * sum(x.size for x in jax.tree.leaves(inputs.sides)))
-    moments = Spec.of("exact", checked, inputs.layout, None).bytes(inputs.dtype)
-    if size <= limit or moments > min(size, arguments.memory_limit or size):
+    limit, size = (arguments.memory_limit or CPU.budget, 4 * sum(x.size for x in jax.tree.leaves(inputs.sides)))
+    moments = Spec.of("exact", checked, inputs.layout, None)
+    if size <= limit or moments.bytes(inputs.dtype) > min(size, arguments.memory_limit or size):
         return None
     return 2 ** int(math.log2(max(1, inputs.sequences * limit / (8 * size))))
 
@@ -92,13 +95,13 @@ def _streamed(sets: list[Any], rows: dict[str, Any], size: int, measure: Measure
     starts = range(0, inputs.sequences, size)
     batches = [jax.tree.map(lambda x, at=at: x[at : at + size], sources) for at in starts]
     options = {"reduce": rows["reduce"], "feature_axis": rows["feature_axis"], "memory_limit": limit}
-    return streaming.accumulate(batches, estimator="minibatch" if measure.unbiased else "exact", **options)
+    return streaming.accumulate(batches, estimator=estimator_of(measure), **options)
 
 
 def _tested(sets: list[Any], rows: dict[str, Any], measure: Measure, arguments: Namespace) -> PairwisePermutationTest:
     """`stats.pairwise_permutation_test`, a few permutations at a time so that a long run shows progress."""
     a, b = both = layer_sets(None, a=sets[0], b=sets[-1])
-    inputs = jax.device_put(gather_inputs(both, **rows))
+    inputs = jax.device_put(gather_inputs(both, **rows, shift=measure.centred))
     keys = permutation_keys(jax.random.key(arguments.seed), arguments.permutations, inputs)
     size, pieces = min(len(keys), max(20, -(-len(keys) // 20))), []
     with tqdm(total=len(keys), disable=None, unit="permutation") as bar:

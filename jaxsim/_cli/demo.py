@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxsim import plot
+from jaxsim._analysis.sets import pairwise
 from jaxsim._cli.files import save_figure
-from jaxsim._sets import pairwise
 
 Weights = list[tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"]]]
 

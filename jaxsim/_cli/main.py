@@ -13,8 +13,7 @@ from jaxsim._cli.compare import compare
 from jaxsim._cli.demo import demo
 from jaxsim._cli.profile import profile
 from jaxsim._inputs.rows import Reduce
-from jaxsim._measures.bures import Method
-from jaxsim._measures.registry import MEASURES
+from jaxsim._measures.registry import MEASURES, all_options
 
 _FILES = "a .npz, .safetensors or .npy file, or a folder of .npy files"
 
@@ -51,11 +50,17 @@ def _parser() -> argparse.ArgumentParser:
     add = command.add_argument
     add("a", type=Path, metavar="A", help=_FILES)
     add("b", type=Path, metavar="B", nargs="?", help="the same (default: A itself)")
-    add("--measure", choices=MEASURES, default="cka", help="(default: cka)")
+    add("--measure", choices=sorted(MEASURES), default="cka", help="(default: cka)")
     add("--layers-b", nargs="+", metavar="NAME", help="the layers of B, if not those of --layers")
-    add("--method", choices=get_args(Method), help="the solver for nbs and the distances")
-    add("--bandwidth", type=float, help="for rbf_cka")
-    add("--memory-limit", type=size, metavar="SIZE", help="working memory, such as 512MiB (default: aim at 1GiB)")
+    for name, (option, users) in all_options().items():
+        text = f"{option.metadata['help']}, for {', '.join(users)}"
+        add(f"--{name.replace('_', '-')}", type=type(option.default), choices=option.metadata["choices"], help=text)
+    add(
+        "--memory-limit",
+        type=size,
+        metavar="SIZE",
+        help="working memory, such as 512MiB (default: aim at 1GiB on a CPU)",
+    )
     add("--batch-size", type=count, metavar="N", help="stream N samples at a time; larger files stream by themselves")
     add("--permutations", type=count, metavar="N", help="test each cell against N shuffles of the samples")
     add("--seed", type=int, default=0, help="for the shuffles (default: 0)")

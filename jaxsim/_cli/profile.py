@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxsim import plot
-from jaxsim._classes.profile import profile as profile_layers
+from jaxsim._analysis.labels.profile import profile as profile_layers
 from jaxsim._cli.causes import cause_in_array, report
 from jaxsim._cli.files import check_outputs, read_labels, read_layers, row_options, write_outputs
 from jaxsim._measures.cka import CKA

@@ -1,1 +1,31 @@
-"""Plans a job of many pairs, and runs it within a memory limit on one device or many."""
+"""The engine runs a measure over many pairs of layers and many devices. This file is the only door into it."""
+
+from jaxsim._engine.bank import Bank, Side, pick
+from jaxsim._engine.custom import custom_scores, map_layers
+from jaxsim._engine.driver import Comparison, known_sums
+from jaxsim._engine.job import Indices, Task, all_pairs, as_matrix
+from jaxsim._engine.run import pair_sums, score_pair, scores, with_derivative_plan
+from jaxsim._engine.sharding import local_rows, on_devices, unsharded
+from jaxsim._engine.storage import buckets_of
+
+__all__ = [
+    "Bank",
+    "Comparison",
+    "Indices",
+    "Side",
+    "Task",
+    "all_pairs",
+    "as_matrix",
+    "buckets_of",
+    "custom_scores",
+    "known_sums",
+    "local_rows",
+    "map_layers",
+    "on_devices",
+    "pair_sums",
+    "pick",
+    "score_pair",
+    "scores",
+    "unsharded",
+    "with_derivative_plan",
+]

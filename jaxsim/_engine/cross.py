@@ -1,7 +1,9 @@
-"""The route through cross-covariances: one product and one `compare` a pair."""
+"""The route through cross-covariances: `prepare` once a layer, then one product and one `compare` a pair."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,122 +12,218 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine.bank import Bank
+from jaxsim._engine.bank import Side, by_buckets, share
 from jaxsim._engine.job import Job
-from jaxsim._engine.layer import Blocks, Layer
-from jaxsim._engine.plan import Plan
-from jaxsim._engine.side import Side, by_buckets
-from jaxsim._linalg.axes import row_space
-from jaxsim._linalg.basics import fold, loop, matmul, transposed
-from jaxsim._measures.base import Measure
+from jaxsim._engine.layer import Layer
+from jaxsim._engine.route import Found, Order, Plan, halvings, slowdown
+from jaxsim._engine.solvers import choose_solver
+from jaxsim._engine.storage import Storage, storages
+from jaxsim._linalg.axes import graded_axes, row_space
+from jaxsim._linalg.basics import loop, matmul
+from jaxsim._linalg.blocks import Blocks
+from jaxsim._linalg.centring import Counted
+from jaxsim._linalg.nuclear import Solver
+from jaxsim._measures.base import CovarianceMeasure, Facts, Moments, Pairs, Prepared
+
+# Time.
+_FACTORING = 8  # operations for each n²d of a wide layer's QR, which runs far below the rate of a product
+_READING = 40  # for each entry that is centred and laid out for a product
+_REPEATING = 1.5  # the slowdown where each pair maps its layers again, or is solved again for the backward pass
+_ROWS = 2048  # the fewest rows in one product that still run at full speed
+_FEWEST_ROWS = 32  # for a limit that allows nothing better
+_SMALL_PRODUCT = 2**16  # entries of an operand, up to which a CPU too gains from batching products
+_SMALL_BATCH = 2**20  # entries of such a batch on a CPU, to stay near the cache
+_MOST_PAIRS = 256  # in a batch: more gain nothing
+# Memory, in matrices of the size of a cross-covariance. These bound what the compilers report.
+_PREPARING = {True: 16, False: 8}  # for a layer that is mapped, and one that is not
+_SOLVING = {True: 5, False: 15}  # for a pair, with LAPACK and without
+_QUADRATURE = 1000  # vectors of the tridiagonal solver
 
 
-def factored(side: Side, job: Job) -> Side:
-    """Replace wide layers by their graded n x n factors. Those have one shape, so they share one bank."""
-    wide = [i for i, bank in enumerate(side.banks) if job.is_wide(bank.width)]
-    if not wide:
-        return side
-    banks, others = [side.banks[i] for i in wide], [i for i in range(len(side.banks)) if i not in wide]
-    fields = [(b.in_turn(lambda layer: row_space(layer.dense())[0]), b.scale, b.finite, b.offset) for b in banks]
-    stack, scale, finite, offset = map(jnp.concatenate, zip(*fields, strict=True))
-    factors = replace(banks[0], scale=scale, finite=finite, offset=offset).holding(stack)
-    members = sum((side.members[i] for i in wide), ())
-    return Side((*(side.banks[i] for i in others), factors), (*(side.members[i] for i in others), members))
+@dataclass(frozen=True)
+class CrossPlan(Plan):
+    solver: Solver
+    rows: int
+    """The rows in one product."""
+    batch: int
+    """The pairs that a device compares at once."""
+    cached: bool = False
+    """Whether mapped layers are kept, or mapped again as they are read."""
+    layers_together: bool = False
+    pairs_together: bool = False
+    """Whether the layers of a bank, and the products of a batch, are one operation or take turns."""
+    saved: bool = False
+    """Whether a derivative keeps what `compare` found for each pair, or solves again in the backward pass."""
 
+    @property
+    def branches(self) -> bool:
+        return self.solver.branches
 
-def prepared(side: Side, job: Job, plan: Plan) -> Side:
-    """Put the layers of a `factored` side through the measure's `prepare`."""
+    def run(self, job: Job[CovarianceMeasure], sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
+        measure, devices = job.measure, counted.devices
+        summaries = [side.summary(devices) for side in sides]
+        norms = [side.each(Layer.norms) if measure.needs_rows else None for side in sides]
+        # A set that meets itself is prepared once, unless its two roles differ.
+        roles = [0, -1] if len(sides) == 2 or len(measure.maps) == 1 else [0]
+        factored, ready, found = [self._factored(job, side, devices) for side in sides], [], []
+        for k in roles:
+            squares = None if norms[k] is None else devices.sum(jnp.sum(norms[k] ** 2, axis=1))
+            facts = summaries[k].scale, summaries[k].trace, jnp.array(job.widths[k]), squares
+            side, own = self._prepared(job, factored[k], abs(k), counted, facts)
+            ready.append(side)
+            found.append(summaries[k]._replace(own=own))
 
-    def prepare(bank: Bank) -> Bank:
-        if job.is_wide(bank.width) and plan.measure.only_grades:
-            return bank
-        return bank.mapped(bank.in_turn(plan.measure.prepare), keep=plan.cached)
+        def cores(order: Order) -> Array:
+            diagonals = None
+            if norms[0] is not None and norms[-1] is not None:
+                diagonals = devices.sum(matmul(norms[0], (norms[-1] if order is None else norms[-1][:, order]).T))
 
-    return replace(side, banks=tuple(map(prepare, side.banks)))
+            def of_banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
+                x, y = ready[0].banks[p], ready[-1].banks[q]
 
+                def cross(pair: Array) -> Array:
+                    partner = y.layer(pair[1])
+                    return x.layer(pair[0]).cross(partner if order is None else partner.permuted(order), self.rows)
 
-def own_squares(side: Side) -> Float[Array, " layers"]:
-    """‖XᵀX‖² of each layer."""
-    return side.collect(lambda bank: bank.in_turn(Layer.square))
+                def compare(crosses: Array, chosen: Array) -> Array:
+                    i, j = jnp.asarray(pairs[places])[chosen].T
+                    diagonal = None if diagonals is None else diagonals[i, j]
+                    known = Pairs(found[0].take(i), found[-1].take(j), counted.count, diagonal)
+                    return measure.compare(crosses, known, self.solver)
 
+                return self._over_pairs(cross, compare, indices, devices)
 
-def cross_cores(
-    a: Side,
-    b: Side,
-    pairs: np.ndarray,
-    traces: Float[Array, " pairs"],
-    plan: Plan,
-    order: Int[Array, " samples"] | None = None,
-) -> Float[Array, " pairs"]:
-    """The measure's core for each pair, with the rows of `b` taken in `order`."""
-    rows = Blocks.of(a.counted.samples, plan.rows)
+            return by_buckets(of_banks, ready[0].buckets, ready[-1].buckets, pairs)
 
-    def banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
-        x, y = a.banks[p], b.banks[q]
-        held = x.stack is not None and y.stack is not None
-        run = 1 if held else _run_length(pairs[places, 0], plan.batch)
+        return cores, found
 
-        def partner(index: Array) -> Layer:
-            return y.layer(index) if order is None else y.layer(index).permuted(order)
+    def _factored(self, job: Job, side: Side, devices: Devices) -> Side:
+        """Replace wide layers by their graded n x n factors. Those have one shape, so they share one bank."""
+        wide = [bank for bank in side.banks if job.is_wide(bank.width)]
+        if not wide:
+            return side
+        factor = lambda layer: row_space(layer.dense(), job.hardware)[0]  # noqa: E731
+        fields = [(b.each(factor, together=self.layers_together), b.scale, b.finite, b.offset) for b in wide]
+        stack, scale, finite, offset = map(jnp.concatenate, zip(*fields, strict=True))
+        members = sum((bank.members for bank in wide), ())
+        factors = replace(wide[0], members=members, scale=scale, finite=finite, offset=offset, graded=True)
+        return Side((*(bank for bank in side.banks if not job.is_wide(bank.width)), factors.holding(stack, devices)))
 
-        def cross(pair: Array) -> Array:
-            return x.layer(pair[0]).cross(partner(pair[1]), rows)
+    def _prepared(
+        self, job: Job[CovarianceMeasure], side: Side, k: int, counted: Counted, facts: tuple
+    ) -> tuple[Side, Any]:
+        """The layers as the measure maps them, or as the solver needs them graded; and the measure's own terms."""
+        banks, own = [], []
+        for bank in side.banks:
 
-        def of_run(chosen: Int[Array, "run 2"]) -> Array:
-            def of_block(i: Array) -> Array:
-                shared = transposed(x.layer(chosen[0, 0]).block(rows, i))
-                return lax.map(lambda j: matmul(shared, partner(j).block(rows, i)), chosen[:, 1])
+            def prepare(layer: Moments, *facts: Any, graded: bool = bank.graded) -> Prepared:
+                found = job.measure.prepare(layer, Facts(k, counted.count, *facts))
+                if found.axes is None and k in self.solver.graded and not graded:
+                    return found._replace(axes=graded_axes(layer.covariance(), job.hardware))
+                return found
 
-            return fold(of_block, rows.count)
+            found = bank.each(prepare, *share(facts, bank), bank.offset, together=self.layers_together)
+            if found.axes is not None:
+                bank = bank.mapped(found.axes)
+                bank = bank.holding(bank.each(Layer.dense), counted.devices) if self.cached else bank
+            banks.append(bank)
+            own.append(found.own)
+        return Side(tuple(banks)), side.ordered(own)
 
-        def products(chosen: Int[Array, "batch 2"]) -> Array:
+    def _over_pairs(
+        self,
+        cross: Callable[[Int[Array, " 2"]], Float[Array, "i j"]],
+        compare: Callable[[Float[Array, "batch i j"], Int[Array, " batch"]], Float[Array, " batch"]],
+        pairs: Int[Array, "pairs 2"],
+        devices: Devices,
+    ) -> Float[Array, " pairs"]:
+        """A batch at a time on each device, and each pair on one. `compare` also gets the places of its pairs."""
+        total, size = len(pairs), devices.size
+
+        def products(chosen: Array) -> Array:
             if len(chosen) == 1:
-                return cross(chosen[0])[None]
-            if run > 1:
-                return lax.collapse(lax.map(of_run, chosen.reshape(-1, run, 2)), 0, 2)
-            return jax.vmap(cross)(chosen) if plan.together else lax.map(cross, chosen)
+                return cross(pairs[chosen[0]])[None]
+            return jax.vmap(cross)(pairs[chosen]) if self.pairs_together else lax.map(cross, pairs[chosen])
 
-        devices = a.counted.devices
-        return over_pairs(products, indices, traces[places], plan.measure, plan.batch, devices, run, plan.saved)
+        if total == 1:
+            return compare(devices.sum(products(jnp.arange(1))), jnp.arange(1))
+        batch = Blocks.of(-(-total // size), self.batch).size
+        chunks = np.resize(np.arange(total), (-(-total // (size * batch)), size, batch))
+        repeated = jax.checkpoint(products, prevent_cse=False)
 
-    return by_buckets(banks, a.members, b.members, pairs)
+        def step(chunk: Int[Array, "devices batch"]) -> Array:
+            mine = chunk[devices.index]
+            if devices.split:  # every device holds a share of every product, and receives the sums of its own
+                return compare(lax.psum_scatter(repeated(chunk.ravel()), devices.axis, tiled=True), mine)
+            return compare(repeated(mine), mine)
+
+        cores = (lax.map if self.saved else loop)(step, jnp.asarray(chunks))
+        if devices.axis is not None:
+            mine = (jnp.arange(size) == devices.index)[None, :, None]
+            cores = lax.psum(jnp.where(mine, cores[:, None], 0), devices.axis)
+        return cores.ravel()[:total]
 
 
-def _run_length(firsts: np.ndarray, at_most: int) -> int:
-    """The longest equal runs into which the pairs fall, such that a run shares its first layer."""
-    lengths = [k for k in range(1, at_most + 1) if len(firsts) % k == 0]
-    return max(k for k in lengths if np.all(firsts.reshape(-1, k) == firsts[::k, None]))
+def plans(job: Job) -> list[CrossPlan]:
+    if not isinstance(job.measure, CovarianceMeasure):
+        return []
+    n, reused = job.samples, job.pairs * job.repeats > job.layers or job.hardware.batches
+    # Padding a layer costs its own product, and its pairs' as long as it stays narrower than the samples.
+    cost_of_column = 2 * n * min(job.narrow, n) * (1 + job.pairs / job.layers * (not job.is_wide(job.widest)))
+    ranks = [[n if job.is_wide(width) else width for width in side] for side in job.widths]
+    d, e = np.mean(ranks[0]), np.mean(ranks[-1])
+    alone = sum(w * (n * _FACTORING if job.is_wide(w) else 2 * w) for side in job.widths for w in side)
+    cost = float(n * (alone + job.repeats * job.pairs * (2 * d * e + _READING * (d + e))))
+    found = []
+    for storage, cached in product(storages(job, cost_of_column), (True, False)):
+        if cached if storage.kind == "held" else reused or not cached:
+            found += _plans_for(job, storage, cached, cost, reused)
+    return found
 
 
-def over_pairs(
-    products: Callable[[Int[Array, "batch 2"]], Float[Array, "batch i j"]],
-    pairs: Int[Array, "pairs 2"],
-    traces: Float[Array, " pairs"],
-    measure: Measure,
-    batch: int,
-    devices: Devices,
-    run: int = 1,
-    saved: bool = False,
-) -> Float[Array, " pairs"]:
-    """`compare` on each pair's cross-covariance, `batch` at a time on each device, and each pair on one.
+def _plans_for(
+    job: Job[CovarianceMeasure], storage: Storage, cached: bool, cost: float, reused: bool
+) -> list[CrossPlan]:
+    n, hardware, solver, held = job.samples, job.hardware, choose_solver(job, cached), storage.kind == "held"
+    kept, preparing, edge, remapped = storage.entries, [], 0, False
+    for k, widths in storage.banks:
+        layers, wide, roles = len(widths), job.is_wide(max(widths)), {k} if len(job.widths) == 2 else {0, 1}
+        rank = n if wide else max(widths)
+        mapped = bool(roles & {*job.measure.maps, *(() if wide else solver.graded)})
+        kept += wide * layers * n * n * (1 + (len(storage.banks) > len(job.widths)))
+        kept += mapped * (layers * rank * rank * job.passes + (layers + 2) * n * rank * (cached and not held))
+        work = _PREPARING[mapped] * rank * rank * (mapped or not job.measure.solver)
+        preparing.append((layers, max(work, wide * 4 * n * max(widths))))  # a QR takes four copies of its layer
+        edge, remapped = max(edge, rank), remapped or (mapped and reused and not cached)
+    one_layer, all_layers = max(work for _, work in preparing), max(layers * work for layers, work in preparing)
+    layers_together = hardware.batches and kept + all_layers <= job.budget
+    solves = job.measure.solver is not None
+    solving = (_SOLVING[hardware.lapack] * edge + _QUADRATURE) * edge if solves else 2 * edge * edge
+    alive = min(len(storage.buckets[0]) * len(storage.buckets[-1]), job.pairs, 2)  # two banks' buffers can overlap
+    best = n if held else min(n, max(_ROWS, storage.block // edge))
+    stacked = held or all(job.is_wide(max(widths)) for _, widths in storage.banks)
+    together = stacked and (hardware.batches or job.derivative or best * edge <= _SMALL_PRODUCT)
 
-    A batch holds whole runs of `run` pairs. With `saved`, the backward pass repeats the products alone.
-    """
-    total, size = len(pairs), devices.size
-    if total == 1:
-        return measure.compare(devices.sum(products(pairs)), traces)
-    batch = Blocks.of(-(-total // (size * run)), batch // run).size * run
-    chunks = np.resize(np.arange(total), (-(-total // (size * batch)), size, batch))
-    repeated = jax.checkpoint(lambda indices: products(pairs[indices]), prevent_cse=False)
+    def plan(rows: int, batch: int, saved: bool = False) -> CrossPlan:
+        pairs = batch * (solving * job.passes + 2 * job.shards * edge * edge)
+        blocks = 3 * rows * edge * job.passes * (batch * job.shards if together else 1)
+        passing = max(all_layers if layers_together else one_layer, (pairs + blocks) * alive)
+        entries = kept + passing + 3 * job.pairs * edge * edge * saved
+        repeating = remapped or (job.derivative and solves and not saved)
+        time = cost * slowdown(rows, best) * (_REPEATING if repeating else 1)
+        return CrossPlan(storage, entries, time, solver, rows, batch, cached, layers_together, together, saved)
 
-    def step(chunk: Int[Array, "devices batch"]) -> Array:
-        mine = chunk[devices.index]
-        if devices.split:  # every device holds a share of every product, and receives the sums of its own
-            return measure.compare(lax.psum_scatter(repeated(chunk.ravel()), devices.axis, tiled=True), traces[mine])
-        return measure.compare(repeated(mine), traces[mine])
+    wanted = _SMALL_BATCH if together and not hardware.batches else hardware.batch
+    # Batched products copy their operands, which count a quarter since they pass quickly.
+    batch = max(1, min(-(-job.pairs // job.devices), wanted // (edge * max(edge, best // 4 * together)), _MOST_PAIRS))
+    found = [plan(best, batch, saved=True)] * (job.derivative and solves)
+    found += [plan(best, size) for size in halvings(batch, 1)]
+    return found + ([] if held else [plan(rows, 1) for rows in halvings(best, _FEWEST_ROWS)])
 
-    cores = (lax.map if saved else loop)(step, jnp.asarray(chunks))
-    if devices.axis is not None:
-        mine = (jnp.arange(size) == devices.index)[None, :, None]
-        cores = lax.psum(jnp.where(mine, cores[:, None], 0), devices.axis)
-    return cores.ravel()[:total]
+
+def known_plan(job: Job[CovarianceMeasure]) -> CrossPlan:
+    """For layers whose products are known already, so that only the solver needs memory."""
+    wanted = job.hardware.batch if job.hardware.batches else _SMALL_BATCH
+    batch = max(1, min(wanted // (max(job.widths[0]) * max(job.widths[-1])), _MOST_PAIRS))
+    storage, solver = Storage("held", (), [], 0), choose_solver(job, cached=False)
+    return CrossPlan(storage, 0, 0, solver, job.samples, batch, layers_together=job.hardware.batches)

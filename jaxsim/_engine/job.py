@@ -1,103 +1,99 @@
-"""What a call asks for, and the shapes of that work."""
+"""What a call asks for, and the shapes of that work. A "side" is always a set of layers: 0 is `a`, and −1 is `b`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Generic, TypeVar
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxsim._devices import Devices
-from jaxsim._inputs.arrays import compute_dtype
-from jaxsim._inputs.rows import Rows
+from jaxsim._hardware import CPU, Hardware
+from jaxsim._measures.base import Measure
 
-Pairs = tuple[tuple[int, int], ...]
+Indices = tuple[tuple[int, int], ...]
+M = TypeVar("M", bound=Measure, covariant=True)
 
 
 @dataclass(frozen=True)
 class Task:
     """The static part of a call."""
 
-    pairs: Pairs | None = None
-    """Indices into the first set and the last. None asks for the whole matrix."""
+    pairs: Indices | None = None
+    """Indices into the first side and the last. None asks for the whole matrix."""
     memory_limit: int | None = None
     axis_name: Hashable | None = None
-    undefined: float | None = None
-    """What an undefined score becomes, with a zero gradient, instead of NaN."""
+    undefined: float = np.nan
+    """What an undefined score becomes, with a zero gradient."""
     single: bool = False
-    """The job is one pair, and its score is wanted as a scalar. Distances then resolve down to 1e-5."""
+    """The job is one pair, and its score is wanted as a scalar."""
     route: str | None = None
     """Overrides the planner, to test and time each route."""
 
 
 @dataclass(frozen=True)
-class Job:
-    """The shapes of the work. With one set of widths, the set meets itself."""
+class Job(Generic[M]):
+    """All that the planner sees. With one side, the set meets itself."""
 
+    measure: M
+    hardware: Hardware
     samples: int
     """Rows on this device."""
     widths: tuple[tuple[int, ...], ...]
     pairs: int
-    itemsize: int
+    itemsize: int = 4
     memory_limit: int | None = None
     derivative: bool = False
-    accelerator: bool = False
     devices: int = 1
     shards: int = 1
     repeats: int = 1
     """How often each pair is compared once the layers are prepared."""
 
-    @staticmethod
-    def of(rows: Rows, devices: Devices, pairs: int, memory_limit: int | None) -> "Job":
-        return Job(
-            samples=rows.sides[0][0].shape[1],
-            widths=tuple(map(widths_of, rows.sides)),
-            pairs=pairs,
-            itemsize=compute_dtype(*jax.tree.leaves(rows.sides)).itemsize,
-            memory_limit=memory_limit,
-            accelerator=jax.default_backend() != "cpu",
-            devices=devices.size,
-            shards=devices.shards,
-        )
+    @property
+    def budget(self) -> int:
+        """In entries. A training step needs the device's memory for its model, so a derivative aims as low as a CPU."""
+        return (self.memory_limit or (CPU if self.derivative else self.hardware).budget) // self.itemsize
+
+    @property
+    def passes(self) -> int:
+        """A derivative needs each buffer once forward and once back."""
+        return 1 + self.derivative
 
     @property
     def layers(self) -> int:
         return sum(map(len, self.widths))
 
     @property
+    def columns(self) -> int:
+        return sum(map(sum, self.widths))
+
+    @property
     def widest(self) -> int:
         return max(map(max, self.widths))
 
     @property
-    def entries(self) -> int:
-        return self.samples * sum(map(sum, self.widths))
+    def narrow(self) -> int:
+        """The shorter edge of the largest cross-covariance, were no layer replaced by its factor."""
+        return min(map(max, self.widths))
 
     def is_wide(self, width: int) -> bool:
-        """Whether a layer is better replaced by its n x n factor."""
-        # An accelerator's products are cheap beside its factorisations, but a derivative needs the factor.
-        return self.shards == 1 and width >= self.samples * (2 if self.accelerator and not self.derivative else 1)
-
-
-def widths_of(parts: Sequence[Array]) -> tuple[int, ...]:
-    return tuple(part.shape[2] for part in parts for _ in range(len(part)))
-
-
-def sizes_of(rows: Rows) -> tuple[int, ...]:
-    return tuple(sum(len(part) for part in side) for side in rows.sides)
+        """Whether a layer is replaced by its n x n factor. A derivative needs that; otherwise it must pay."""
+        least = self.samples * (1 if self.hardware.lapack or self.derivative else 2)
+        return self.shards == 1 and width >= least and "rotation" in self.measure.invariances
 
 
 @lru_cache
-def all_pairs(sizes: tuple[int, ...]) -> np.ndarray:
-    """Every pair of two sets, or the upper triangle of a set against itself."""
-    indices = np.triu_indices(sizes[0]) if len(sizes) == 1 else np.indices(sizes).reshape(2, -1)
+def all_pairs(sizes: tuple[int, ...], symmetric: bool) -> np.ndarray:
+    """Every pair of layers; or the upper triangle, where a set meets itself under a symmetric measure."""
+    triangle = len(sizes) == 1 and symmetric
+    indices = np.triu_indices(sizes[0]) if triangle else np.indices((sizes[0], sizes[-1])).reshape(2, -1)
     return np.stack(list(indices), axis=1).astype(np.int32)
 
 
 def as_matrix(values: Array, sizes: tuple[int, ...]) -> Array:
     """Values for `all_pairs`, on the last axis, as a matrix."""
-    if len(sizes) == 2:
-        return values.reshape(*values.shape[:-1], *sizes)
-    (i, j), place = all_pairs(sizes).T, np.zeros(sizes * 2, int)
+    if values.shape[-1] == sizes[0] * sizes[-1]:
+        return values.reshape(*values.shape[:-1], sizes[0], sizes[-1])
+    (i, j), place = all_pairs(sizes, True).T, np.zeros(sizes * 2, int)
     place[i, j] = place[j, i] = np.arange(len(i))
     return values[..., place]

@@ -1,4 +1,4 @@
-"""One centred layer, read a block at a time."""
+"""One layer of arrays, read a block at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,59 +9,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._linalg.basics import fold, loop, matmul, sum_squares, transposed
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """Equal blocks that cover a range. The last is moved back to fit, and its overlap does not count."""
-
-    length: int
-    size: int
-
-    @staticmethod
-    def of(length: int, at_most: int) -> "Blocks":
-        return Blocks(length, -(-length // -(-length // max(at_most, 1))))
-
-    @property
-    def count(self) -> int:
-        return -(-self.length // self.size)
-
-    def start(self, index: Any) -> Array:
-        return jnp.minimum(jnp.int32(index) * self.size, self.length - self.size)
-
-    def cut(self, x: Array, index: Any, axis: int = 0) -> Array:
-        return x if self.count == 1 else lax.dynamic_slice_in_dim(x, self.start(index), self.size, axis)
-
-    def cutter(self, index: Any) -> "Cut":
-        return lambda x, axis: self.cut(x, index, axis)
-
-    def fresh(self, x: Array, index: Any, axis: int = 0) -> Array:
-        """A block with zeros where it overlaps the one before."""
-        if self.length % self.size == 0:
-            return x
-        new = self.start(index) + lax.broadcasted_iota(jnp.int32, x.shape, axis) >= index * self.size
-        return jnp.where(new, x, jnp.zeros_like(x))
-
-    def take(self, x: Array, index: Any) -> Array:
-        return self.fresh(self.cut(x, index), index)
-
-    def join(self, blocks: Float[Array, "count size"]) -> Float[Array, " length"]:
-        last = self.count * self.size - self.length
-        return jnp.concatenate([blocks[:-1].ravel(), blocks[-1, last:]])
-
-
-Cut = Callable[[Array, int], Array]
-"""Selects entries of an array along the given axis."""
-
-
-def whole(x: Array, axis: int) -> Array:
-    return x
+from jaxsim._linalg.basics import fold, loop, matmul, pad_to
+from jaxsim._linalg.blocks import Blocks, Cut, whole
+from jaxsim._linalg.svd import svd
 
 
 @dataclass(frozen=True)
 class Layer:
-    """This device's rows of a layer: centred, scaled to entries of order 1, and zero where not counted."""
+    """This device's rows of a layer, zero where not counted: centred and of order 1, unless the measure wants them raw."""
 
     read: Callable[[Cut, Cut], Float[Array, "rows columns"]]
     rows: Blocks
@@ -69,12 +24,15 @@ class Layer:
     columns: Blocks
     devices: Devices
 
+    @staticmethod
+    def of(x: Float[Array, "samples features"], devices: Devices) -> "Layer":
+        return Layer(lambda rows, columns: columns(rows(x, 0), 1), *(Blocks(size, size) for size in x.shape), devices)
+
     def block(self, rows: Blocks, index: Any, columns: Cut = whole) -> Float[Array, "rows columns"]:
         return rows.fresh(self.read(rows.cutter(index), columns), index)
 
     def window(self, rows: Blocks, index: Any, chunk: Any) -> Float[Array, "rows columns"]:
-        block = self.block(rows, index, self.columns.cutter(chunk))
-        return self.columns.fresh(block, chunk, axis=1)
+        return self.columns.fresh(self.block(rows, index, self.columns.cutter(chunk)), chunk, axis=1)
 
     def dense(self) -> Float[Array, "samples features"]:
         return self.read(whole, whole)
@@ -87,8 +45,13 @@ class Layer:
 
         return self.rows.join(loop(of_block, jnp.arange(self.rows.count)))
 
-    def mapped(self, axes: Float[Array, "d d"]) -> "Layer":
-        return replace(self, read=lambda rows, columns: matmul(self.read(rows, whole), columns(axes, 1)))
+    def trace(self) -> Float[Array, ""]:
+        """This device's share of it."""
+        return self.norms().sum()
+
+    def mapped(self, axes: Float[Array, "d r"]) -> "Layer":
+        read = lambda rows, columns: matmul(self.read(rows, whole), columns(axes, 1))  # noqa: E731
+        return replace(self, read=read, columns=Blocks(axes.shape[1], axes.shape[1]))
 
     def permuted(self, order: Int[Array, " samples"]) -> "Layer":
         def read(rows: Cut, columns: Cut) -> Array:
@@ -96,39 +59,28 @@ class Layer:
 
         return replace(self, read=read)
 
-    def cross(self, other: "Layer", rows: Blocks) -> Float[Array, "d e"]:
-        """This device's share of XᵀY."""
-        return fold(lambda i: matmul(self.block(rows, i).T, other.block(rows, i)), rows.count)
+    def cross(self, other: "Layer", rows: int) -> Float[Array, "d e"]:
+        """This device's share of XᵀY, from at most so many `rows` at a time."""
+        blocks = Blocks.of(self.rows.length, rows)
+        return fold(lambda i: matmul(self.block(blocks, i).T, other.block(blocks, i)), blocks.count)
 
     def covariance(self, axes: Float[Array, "d r"] | None = None) -> Float[Array, "r r"]:
         layer = self if axes is None else self.mapped(axes)
         return self.devices.sum(layer.cross(layer, self._long_rows))
 
-    def square(self) -> Float[Array, ""]:
-        """‖XᵀX‖². A large one comes from the strips on and above the diagonal."""
-        rows, width = self._long_rows, self.columns.length
-        if width < 512:
-            return sum_squares(self.covariance())
-        height = -(-width // 3)
-
-        def strips(i: Array) -> list[Array]:
-            x = transposed(self.block(rows, i))
-            return [matmul(x[at : at + height], x[at:].T) for at in range(0, width, height)]
-
-        found = map(self.devices.sum, fold(strips, rows.count))
-        return jnp.stack([sum_squares(x) + sum_squares(x[:, height:]) for x in found]).sum()
-
-    def triangle(self) -> Float[Array, "d d"]:
-        rows, width = self._long_rows, self.columns.length
+    def spectrum(self) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+        """From the R of a QR factorisation, which is as accurate as the rows themselves."""
+        rows, width = Blocks.of(self.rows.length, self._long_rows), self.columns.length
 
         def reduce(*blocks: Array) -> Array:
             tall = jnp.concatenate(blocks)
-            return jnp.linalg.qr(jnp.pad(tall, ((0, max(width - len(tall), 0)), (0, 0))), mode="r")
+            return jnp.linalg.qr(pad_to(tall, max(width, len(tall)), width), mode="r")
 
         own = fold(lambda i: reduce(lax.stop_gradient(self.block(rows, i))), rows.count, reduce)
-        return fold(lambda owner: self.devices.broadcast(own, owner), self.devices.shards, reduce)
+        _, s, vt = svd(fold(lambda owner: self.devices.broadcast(own, owner), self.devices.shards, reduce))
+        return s, vt.T
 
     @property
-    def _long_rows(self) -> Blocks:
-        """Blocks that are no smaller than the d x d results which are built from them."""
-        return Blocks.of(self.rows.length, max(self.rows.size, 3 * self.columns.length))
+    def _long_rows(self) -> int:
+        """Blocks must be a few times larger than the d x d results that are built from them, to be efficient."""
+        return max(self.rows.size, 3 * self.columns.length)

@@ -70,7 +70,9 @@ def local_rows(inputs: Inputs, devices: Devices, *, keep_offset: bool = False) -
     if not devices.split or n > max(x.shape[2] for x in parts):
         return rows, devices
     sides = jax.tree.map(lambda x: devices.gather(x, axis=1), rows.sides)
-    return Rows(sides, None if rows.keep is None else devices.gather(rows.keep)), Devices(devices.axis)
+    return rows._replace(sides=sides, keep=None if rows.keep is None else devices.gather(rows.keep)), Devices(
+        devices.axis
+    )
 
 
 def unsharded(f: Callable[..., Any], *arguments: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
@@ -9,75 +10,119 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim._engine.layer import Blocks, Layer
-from jaxsim._engine.plan import Plan
-from jaxsim._engine.side import Side
-from jaxsim._linalg.basics import compensated_fold, fold, gram, matmul
-from jaxsim._measures.cka import u_offsets
+from jaxsim._engine.bank import Side
+from jaxsim._engine.job import Job
+from jaxsim._engine.layer import Layer
+from jaxsim._engine.route import Found, Plan, halvings, slowdown
+from jaxsim._engine.storage import storages
+from jaxsim._linalg.basics import compensated_fold, fold, gram, inner_products, matmul, pad_to
+from jaxsim._linalg.blocks import Blocks
+from jaxsim._linalg.centring import Counted
+from jaxsim._measures.base import Edge, GramMeasure
 
 _RUN = 256  # entries in one inner product: in a longer one, huge entries would round the others away
+_TRIANGLE = 1.35  # operations for each n²d, of the 2 that a whole Gram matrix would take
+_HANDLING = 8  # operations for each entry of each layer's Gram matrix, after the product
+_STRIPS = 4  # in a tile on the diagonal. They take 5/8 of its operations, and more would add little but code
+_BACKWARD_EDGE = 1024  # the backward pass adds to the whole gradient once a tile, so it wants larger ones
+_SMALLEST_EDGE = 16  # for a limit that allows nothing better
 
 
-def tile_cores(
-    sides: list[Side], plan: Plan, derivative: bool
-) -> tuple[Float[Array, "a b"], list[Float[Array, " layers"]], list[Float[Array, "layers samples"]]]:
-    """The inner products of the first side's Gram matrices with the last's; each with itself; their diagonals."""
-    counted = sides[0].counted
-    blocks, sizes = Blocks.of(counted.samples, plan.rows), [side.size for side in sides]
-    height = Blocks.of(blocks.size, plan.strip).size
+@dataclass(frozen=True)
+class TilePlan(Plan):
+    edge: int
+    strip: int
+    """The height of the strips in which a tile on the diagonal is computed."""
 
-    def packed(layer: Layer, diagonal: Array | None, i: Any, j: Any, strips: bool) -> tuple[list[Array], Array]:
-        """Tile (i, j) as runs of entries. In `strips`, only the part on and above its diagonal is computed."""
-        starts, rows = (range(0, blocks.size, height), height) if strips else ([0], blocks.size)
+    def run(self, job: Job[GramMeasure], sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
+        blocks, sizes = Blocks.of(counted.samples, self.edge), [len(widths) for widths in job.widths]
+
+        def step(k: Any, diagonals: list[Any], strips: bool) -> tuple[Array, list[Array]]:
+            """Step k joins each block with itself first, then with the next, the next but one, and so on."""
+            i, distance = k % blocks.count, k // blocks.count
+            tile = partial(self._tile, job, counted, blocks, i, (i + distance) % blocks.count, strips)
+            tiles, found = zip(*(side.each(tile, own) for side, own in zip(sides, diagonals, strict=True)), strict=True)
+            total = reduce(jnp.add, [_sums(strip) for strip in zip(*tiles, strict=True)])
+            return total * jnp.where(distance > 0, 2, 1), list(found)
+
+        if blocks.count == 1:
+            total, diagonals = step(0, [None] * len(sides), True)
+        else:
+            diagonals, steps = [side.each(Layer.norms) for side in sides], blocks.count * (blocks.count + 1) // 2
+            # A second loop, for strips, would cost the backward pass a second copy of the gradient.
+            first = 0 if job.derivative else blocks.count
+            total = compensated_fold(lambda k: step(k + first, diagonals, False)[0], steps - first)
+            if first:
+                total += compensated_fold(lambda k: step(k, diagonals, True)[0], first)
+        cores, *squares = jnp.split(total, np.cumsum([sizes[0] * sizes[-1], *sizes[:-1]]))
+        own = (
+            job.measure.own_square(s, jnp.sum(d * d, axis=1), counted.count)
+            for s, d in zip(squares, diagonals, strict=True)
+        )
+        summaries = [side.summary(counted.devices)._replace(own=next(own)) for side in sides]
+        return lambda order: cores[pairs[:, 0] * sizes[-1] + pairs[:, 1]], summaries
+
+    def _tile(
+        self, job: Job[GramMeasure], counted: Counted, blocks: Blocks, i: Any, j: Any, strips: bool, *given: Any
+    ) -> tuple[list[Float[Array, "runs run"]], Float[Array, " samples"]]:
+        """A layer's tile (i, j), and its Gram diagonal. In `strips`, only the tile's upper triangle is computed."""
+        layer, diagonal = given
+        height = Blocks.of(blocks.size, self.strip).size if strips else blocks.size
+        starts = range(0, blocks.size, height)
+        # A gradient is a small difference of such products, so it needs all their digits.
+        algorithm = None if job.derivative else job.measure.product(job.hardware)
 
         def products(chunk: Any) -> list[Array]:
             x = layer.window(blocks, i, chunk)
             if not strips:
-                return [matmul(x, layer.window(blocks, j, chunk).T)]
-            return [gram(x)] if len(starts) == 1 else [matmul(x[at : at + rows], x[at:].T) for at in starts]
+                return [inner_products(x, layer.window(blocks, j, chunk), algorithm)]
+            return (
+                [gram(x)]
+                if job.derivative
+                else [inner_products(x[at : at + height], x[at:], algorithm) for at in starts]
+            )
 
-        tiles, runs = fold(products, layer.columns.count), []
+        tiles, runs, place = fold(products, layer.columns.count), [], jnp.arange(blocks.size)
         if diagonal is None:  # the one tile holds it, which saves a pass over the layer
             diagonal = jnp.concatenate([jnp.diagonal(tile) for tile in tiles])
-        offsets = u_offsets(diagonal, counted.count)
+
+        def edge(block: Any, part: Any) -> Edge:
+            index = jnp.where(blocks.take(counted.mask, block), blocks.start(block) + place, -1)
+            return Edge(index[part], blocks.cut(diagonal, block)[part])
+
         for tile, at in zip(tiles, starts, strict=True):
-            p, q = np.s_[at : at + rows, None], np.s_[None, at:]
-            place = jnp.arange(blocks.size)
-            if plan.measure.unbiased:
-                valid = blocks.take(counted.mask, i)[p] & blocks.take(counted.mask, j)[q]
-                tile += blocks.cut(offsets, i)[p] + blocks.cut(offsets, j)[q]
-                tile = jnp.where(valid & ((i != j) | (place[p] != place[q])), tile, 0)
+            p, q = np.s_[at : at + height, None], np.s_[None, at:]
+            tile = job.measure.entries(tile, edge(i, p), edge(j, q), diagonal.sum(), counted.count)
             # Entries to the right of a strip's own square stand for their mirror images too.
-            flat = jnp.where(place[q] >= at + rows, math.sqrt(2) * tile, tile).ravel()
-            runs.append(jnp.pad(flat, (0, -len(flat) % _RUN)).reshape(-1, _RUN))
+            flat = jnp.where(place[q] >= at + height, math.sqrt(2) * tile, tile).ravel()
+            runs.append(pad_to(flat, len(flat) + -len(flat) % _RUN).reshape(-1, _RUN))
         return runs, diagonal
 
-    def step(k: Any, diagonals: list[Any], strips: bool) -> tuple[Array, list[Array]]:
-        """Step k joins each block with itself first, then with the next, the next but one, and so on."""
-        i, distance = k % blocks.count, k // blocks.count
-        tile = partial(packed, i=i, j=(i + distance) % blocks.count, strips=strips)
-        tiles, found = zip(*(side.each(tile, own) for side, own in zip(sides, diagonals, strict=True)), strict=True)
-        total = reduce(jnp.add, [_inner_products(strip) for strip in zip(*tiles, strict=True)])
-        return total * jnp.where(distance > 0, 2, 1), list(found)
 
-    if blocks.count == 1:
-        total, diagonals = step(0, [None] * len(sides), True)
-    else:
-        diagonals, steps = [side.norms() for side in sides], blocks.count * (blocks.count + 1) // 2
-        # A second loop, for strips, would cost the backward pass a second copy of the gradient.
-        first = 0 if derivative else blocks.count
-        total = compensated_fold(lambda k: step(k + first, diagonals, False)[0], steps - first)
-        if first:
-            total += compensated_fold(lambda k: step(k, diagonals, True)[0], first)
-    cores, *squares = jnp.split(total, np.cumsum([sizes[0] * sizes[-1], *sizes[:-1]]))
-    return cores.reshape(sizes[0], sizes[-1]), squares, diagonals
-
-
-def _inner_products(sides: Sequence[Float[Array, "layers runs run"]]) -> Float[Array, " sums"]:
-    """Of each layer of the first side with each of the last, and then of each layer with itself."""
+def _sums(sides: Sequence[Float[Array, "layers runs run"]]) -> Float[Array, " sums"]:
+    """The inner products of each layer of the first side with each of the last, and then of each with itself."""
     a, b = sides[0], sides[-1]
     if len(a) == len(b) == 1:
         cores = jnp.sum(a * b, axis=2).sum(axis=1)
     else:
         cores = matmul(a.transpose(1, 0, 2), b.transpose(1, 2, 0)).sum(axis=0)
     return jnp.concatenate([cores.ravel(), *(jnp.sum(x * x, axis=2).sum(axis=1) for x in sides)])
+
+
+def plans(job: Job) -> list[TilePlan]:
+    if not isinstance(job.measure, GramMeasure) or job.shards > 1 or job.repeats > 1:
+        return []
+    n, grid, found = job.samples, len(job.widths[0]) * len(job.widths[-1]), []
+    cost = n * n * (_TRIANGLE * job.columns + _HANDLING * job.layers + grid)
+    best = min(n, max(job.hardware.tile, _BACKWARD_EDGE * job.derivative))
+    for storage in storages(job, _TRIANGLE * n * n):
+        banks = [widths for _, widths in storage.banks]
+        read = sum(storage.chunk(widths, n) * (len(widths) if storage.kind == "held" else 1) for widths in banks)
+        for edge in halvings(best, _SMALLEST_EDGE):
+            # Three copies of each layer's tile and block, two tiles in the making a bank, and the sums of the runs.
+            step = (3 * job.layers + 2 * len(banks) + 2 * grid / _RUN) * edge * edge + 3 * edge * read + 8 * grid
+            strip = edge if job.derivative else max(-(-edge // _STRIPS), job.hardware.strip)
+            found.append(
+                TilePlan(storage, storage.entries + int(step) * job.passes, cost * slowdown(edge, best), edge, strip)
+            )
+    return found

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxsim._hardware import hardware_of
 from jaxsim._inputs.arrays import AnyArray, as_mask, loses_digits
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.offsets import without_offsets
@@ -15,10 +17,9 @@ from jaxsim._inputs.rows import Inputs, Layout, Shape
 
 def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int) -> Inputs:
     """Check the layers against each other and the options."""
-    layout = Layout(reduce, feature_axis)
-    return Inputs(
-        tuple(s.arrays for s in sets), _check(sets, as_mask(mask), layout), tuple(s.axis for s in sets), layout
-    )
+    layout, sides = Layout(reduce, feature_axis), tuple(s.arrays for s in sets)
+    mask, hardware = _check(sets, as_mask(mask), layout), hardware_of(chain(*sides))
+    return Inputs(sides, mask, tuple(s.axis for s in sets), layout, hardware)
 
 
 def gather_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int, *, shift: bool = True) -> Inputs:

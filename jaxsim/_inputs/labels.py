@@ -24,7 +24,7 @@ class Labels:
 
 def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inputs) -> Labels:
     """With reduce="tokens" there is one label a position, or one a sequence."""
-    if num_classes is not None and not (_is_integer(num_classes) and num_classes >= 2):
+    if num_classes is not None and not (is_integer(num_classes) and num_classes >= 2):
         raise ValueError(f"num_classes must be an integer of at least 2, but is {num_classes!r}.")
     traced = is_traced(labels)
     labels = jnp.asarray(labels) if traced else to_numpy(labels)
@@ -64,10 +64,10 @@ def _counted(inputs: Inputs, shape: tuple[int, ...]) -> Any:
 
 def as_sizes(k: Any) -> tuple[int, ...]:
     sizes = tuple(k) if isinstance(k, tuple | list | range) else (k,)
-    if not sizes or not all(_is_integer(size) and size > 0 for size in sizes):
+    if not sizes or not all(is_integer(size) and size > 0 for size in sizes):
         raise ValueError(f"k must be a positive integer or a tuple of them, but is {k!r}.")
     return tuple(map(int, sizes))
 
 
-def _is_integer(x: Any) -> bool:
+def is_integer(x: Any) -> bool:
     return isinstance(x, int | np.integer) and not isinstance(x, bool)

@@ -35,7 +35,7 @@ def padded(inputs: Inputs) -> Inputs:
 
     layout = Layout(reduce)
     sides = tuple(tuple(map(pad, side)) for side in stacks)
-    return Inputs(sides, _pad(mask, (rows, positions)), (0,) * len(sides), layout)
+    return Inputs(sides, _pad(mask, (rows, positions)), (0,) * len(sides), layout, inputs.hardware)
 
 
 def _host_view(x: Any) -> Any:

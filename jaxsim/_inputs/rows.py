@@ -10,7 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Real
 
+from jaxsim._devices import Devices
+from jaxsim._hardware import Hardware
 from jaxsim._inputs.arrays import AnyArray, compute_dtype
+from jaxsim._linalg.centring import Counted, unit_layer
 
 Reduce = Literal["flatten", "mean", "first", "last", "tokens"]
 Shape = tuple[int, ...]
@@ -55,6 +58,27 @@ class Rows(NamedTuple):
 
     sides: tuple[tuple[Real[Array, "layers samples features"], ...], ...]
     keep: Bool[Array, " samples"] | None
+    hardware: Hardware
+
+    @property
+    def dtype(self) -> np.dtype:
+        return compute_dtype(*jax.tree.leaves(self.sides))
+
+    @property
+    def widths(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(part.shape[2] for part in side for _ in range(len(part))) for side in self.sides)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of layers on each side."""
+        return tuple(sum(map(len, side)) for side in self.sides)
+
+    def counted(self, devices: Devices) -> Counted:
+        return Counted.of(self.keep, self.sides[0][0].shape[1], devices)
+
+    def unit_pair(self, devices: Devices) -> list[Float[Array, "samples features"]]:
+        """The two layers of a single pair, each as a `unit_layer`."""
+        return [unit_layer(side[0][0].astype(self.dtype), self.counted(devices)) for side in self.sides]
 
 
 @jax.tree_util.register_dataclass
@@ -66,6 +90,7 @@ class Inputs:
     mask: Any
     axes: tuple[int | None, ...] = field(metadata={"static": True})
     layout: Layout = field(metadata={"static": True})
+    hardware: Hardware = field(metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:
@@ -88,11 +113,9 @@ class Inputs:
         mask = None if self.mask is None else self.mask.reshape(self.mask.shape[0], -1)
         stacks, reduce = self.stacks(), self.layout.reduce
         sides = tuple(tuple(_reduce(x, mask, reduce, self.dtype, keep_offset) for x in s) for s in stacks)
-        if mask is None:
-            return Rows(sides, None)
-        if reduce == "tokens":
-            return Rows(sides, jnp.broadcast_to(mask, stacks[0][0].shape[1:3]).ravel())
-        return Rows(sides, mask.any(axis=1))
+        if mask is not None:
+            mask = jnp.broadcast_to(mask, stacks[0][0].shape[1:3]).ravel() if reduce == "tokens" else mask.any(axis=1)
+        return Rows(sides, mask, self.hardware)
 
 
 def as_stack(x: AnyArray, axis: int | None) -> Any:

@@ -4,62 +4,63 @@ A few huge directions hold most of a real layer's variance. In the layer's own c
 error lands on every entry of XᵀY; in graded coordinates each entry of AᵀB has an error of its own size.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsim._linalg.basics import divide, eps, gram, matmul, root, sum_squares
+from jaxsim._hardware import Hardware
+from jaxsim._linalg.basics import divide, eps, matmul, root, sum_squares
 
 
-def eigen_axes(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    return jnp.linalg.eigh(covariance)[1][:, ::-1]
+def _plain_qr(x: Float[Array, "i j"]) -> tuple[Array, Array]:
+    """Taking the columns by their norms at the outset stands in for pivoting."""
+    order = jnp.argsort(-jnp.sum(x * x, axis=0))
+    q, r = jnp.linalg.qr(x[:, order])
+    return q, r.T[jnp.argsort(order)]
 
 
-def _pivoted_axes(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    return jax.scipy.linalg.qr(covariance, pivoting=True)[0]
+def _pivoted_qr(x: Float[Array, "i j"]) -> tuple[Array, Array]:
+    q, r, order = jax.scipy.linalg.qr(x, mode="economic", pivoting=True)
+    return q, r.T[jnp.argsort(order)]
 
 
-def graded_axes(covariance: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    """A rotation V that makes XV graded. It is a constant: no measure changes under any rotation.
+def _graded_qr(x: Float[Array, "i j"], hardware: Hardware) -> tuple[Float[Array, "i j"], Float[Array, "j j"]]:
+    """Q and A with X = QAᵀ, for a tall X. It grades about as well as `eigh`, at a fraction of the cost."""
+    return lax.platform_dependent(x, cpu=_pivoted_qr, default=_plain_qr) if hardware.lapack else _plain_qr(x)
 
-    Pivoted QR grades as well as `eigh` in half the time, but only CPUs have it. Dead units are sorted last,
-    where they stay unmixed and so get a zero gradient.
+
+def graded_axes(covariance: Float[Array, "d d"], hardware: Hardware) -> Float[Array, "d d"]:
+    """A rotation V that makes XV graded. It is a constant, for measures that no rotation changes.
+
+    Dead units are sorted last, where they stay unmixed and so get a zero gradient.
     """
     order = jnp.argsort(-jnp.diagonal(lax.stop_gradient(covariance)))
-    covariance = lax.stop_gradient(covariance)[order][:, order]
-    return lax.platform_dependent(covariance, cpu=_pivoted_axes, default=eigen_axes)[jnp.argsort(order)]
+    return _graded_qr(lax.stop_gradient(covariance)[order][:, order], hardware)[0][jnp.argsort(order)]
 
 
-def eigen_row_space(x: Float[Array, "n d"]) -> tuple[Float[Array, "n n"], Float[Array, "d n"]]:
-    q, r = jnp.linalg.qr(x.T)
-    axes = eigen_axes(gram(r))
-    return matmul(r.T, axes), matmul(q, axes)
-
-
-def _pivoted_row_space(x: Float[Array, "n d"]) -> tuple[Float[Array, "n n"], Float[Array, "d n"]]:
-    q, r, order = jax.scipy.linalg.qr(x.T, mode="economic", pivoting=True)
-    return r.T[jnp.argsort(order)], q
-
-
-@jax.custom_jvp
-def row_space(x: Float[Array, "n d"]) -> tuple[Float[Array, "n n"], Float[Array, "d n"]]:
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def row_space(x: Float[Array, "n d"], hardware: Hardware) -> tuple[Float[Array, "n n"], Float[Array, "d n"]]:
     """The graded factor A = XV of a wide X, and the orthonormal basis V of its rows.
 
     Directions that hold only rounding error are zero in both.
     """
-    a, v = lax.platform_dependent(x, cpu=_pivoted_row_space, default=eigen_row_space)
+    v, a = _graded_qr(x.T, hardware)
     real = jnp.sum(a * a, axis=0, keepdims=True) > eps(x) ** 2 * sum_squares(a)
     return jnp.where(real, a, 0), jnp.where(real, v, 0)
 
 
 @row_space.defjvp
-def _row_space_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+def _row_space_jvp(
+    hardware: Hardware, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     # Let V follow the row space without turning inside it: dV = (I − VVᵀ) dXᵀ A⁺ᵀ. Then X dV = 0, so
     # dA = dX V. A gradient never uses dV, but without it second derivatives would be wrong.
     (x,), (dx,) = primals, tangents
-    a, v = row_space(x)
+    a, v = row_space(x, hardware)
     da = matmul(dx, v)
     return (a, v), (da, matmul(dx.T - matmul(v, da.T), _pseudo_inverse(a).T))
 
@@ -93,26 +94,22 @@ def _psd_factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arra
     return a, moved - matmul(a, matmul(inverse, moved)) / 2
 
 
-@jax.custom_jvp
-def inverse_root_weights(covariance: Float[Array, "r r"], s: Float[Array, " r"]) -> Float[Array, "r r"]:
-    """W with WWᵀ = G^(−½), for a covariance G that is diag(s²) at this point but may move off the diagonal."""
-    return jnp.diag(divide(1, root(s)))
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def inverse_weights(covariance: Float[Array, "r r"], s: Float[Array, " r"], of_root: bool) -> Float[Array, "r r"]:
+    """W with WWᵀ = G⁻¹, or G^(−½) if `of_root`, for a covariance G that is diag(s²) here but may move off the diagonal.
+
+    Directions where s is 0 are left out. Only the first derivative is right.
+    """
+    return jnp.diag(divide(1, root(s) if of_root else s))
 
 
-@inverse_root_weights.defjvp
-def _inverse_root_weights_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # d(G^(−½))ᵢⱼ = −dGᵢⱼ / (sᵢ sⱼ (sᵢ + sⱼ)), and dW takes half of it.
+@inverse_weights.defjvp
+def _inverse_weights_jvp(
+    of_root: bool, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # d(G⁻¹)ᵢⱼ = −dGᵢⱼ / (sᵢ² sⱼ²) and d(G^(−½))ᵢⱼ = −dGᵢⱼ / (sᵢ sⱼ (sᵢ + sⱼ)), and dW takes half of it.
     covariance, s = primals
-    weights = _last_derivative(inverse_root_weights(covariance, s))
+    weights = inverse_weights(covariance, s, of_root)
     w = jnp.diagonal(weights)
-    return weights, -0.5 * tangents[0] * (w * w)[:, None] * divide(w[None, :], s[:, None] + s[None, :])
-
-
-@jax.custom_jvp
-def _last_derivative(x: Array) -> Array:
-    return x
-
-
-@_last_derivative.defjvp
-def _last_derivative_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    raise NotImplementedError("sqrt_cka has first derivatives only; cka and nbs have second derivatives.")
+    columns = divide(w[None, :], s[:, None] + s[None, :]) if of_root else w[None, :]
+    return weights, -0.5 * tangents[0] * (w * w)[:, None] * columns

@@ -1,6 +1,7 @@
 """Full-precision products, guarded scalar operations and loops that sum."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,17 +9,35 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-PRECISION = lax.Precision.HIGHEST
+Algorithm = lax.DotAlgorithmPreset | None
+
+_RUN = 2048  # terms in one sum on the tensor cores
 
 
-def matmul(x: Float[Array, "... i j"], y: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
-    """The library's only matrix product. The default precision is TF32 on GPUs and bfloat16 on TPUs."""
-    return jnp.matmul(x, y, precision=PRECISION)
+def matmul(
+    x: Float[Array, "... i j"], y: Float[Array, "... j k"], algorithm: Algorithm = None
+) -> Float[Array, "... i k"]:
+    """The library's only matrix product: at full precision, unless a faster float32 `algorithm` is asked for.
+
+    JAX's own default is TF32 on GPUs and bfloat16 on TPUs.
+    """
+    if algorithm is None or x.dtype != jnp.float32:
+        return jnp.matmul(x, y, precision=lax.Precision.HIGHEST)
+    return on_tensor_cores(x, y, algorithm)
 
 
-def transposed(x: Float[Array, "i j"]) -> Float[Array, "j i"]:
-    """Xᵀ as a copy of its own, which makes each of several products with it faster on a CPU."""
-    return lax.optimization_barrier(lax.optimization_barrier(x).T)
+def on_tensor_cores(x: Array, y: Array, algorithm: lax.DotAlgorithmPreset) -> Array:
+    """A CPU has none, and runs an accelerator's plan at full precision."""
+    return lax.platform_dependent(x, y, cpu=matmul, default=partial(jnp.matmul, precision=algorithm))
+
+
+def inner_products(x: Float[Array, "i d"], y: Float[Array, "j d"], algorithm: Algorithm) -> Float[Array, "i j"]:
+    """XYᵀ. Tensor cores may truncate their running sums, so a fast product is summed in runs."""
+    runs = -(-x.shape[1] // _RUN)
+    if algorithm is None or runs == 1:
+        return matmul(x, y.T, algorithm)
+    x, y = (pad_to(z, z.shape[1] + -z.shape[1] % runs).reshape(len(z), runs, -1) for z in (x, y))
+    return matmul(x.transpose(1, 0, 2), y.transpose(1, 2, 0), algorithm).sum(axis=0)
 
 
 @jax.custom_jvp
@@ -59,6 +78,18 @@ def with_value(x: Array, value: Array) -> Array:
 def clip(x: Array, low: float, high: float | None) -> Array:
     """Remove rounding error beyond a range, without flattening the derivatives at its ends."""
     return with_value(x, jnp.clip(x, low, high))
+
+
+def pad_to(x: Array, *shape: int) -> Array:
+    """Zeros after the entries, so that the last axes have this shape."""
+    missing = [(0, new - old) for new, old in zip(shape, x.shape[x.ndim - len(shape) :], strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(shape)) + missing) if any(map(any, missing)) else x
+
+
+def after(x: Array, earlier: Array) -> Array:
+    """`x`, but not before `earlier` is known: it gains a 0 that the compiler cannot foresee."""
+    first, last = (jnp.abs(lax.stop_gradient(earlier).ravel()[at].astype(jnp.float32)) for at in (0, -1))
+    return x + (first < -last)
 
 
 def two_sum(x: Array, y: Array) -> tuple[Array, Array]:

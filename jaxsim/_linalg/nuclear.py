@@ -1,27 +1,41 @@
 """The nuclear norm ‖C‖* by each method, and its derivative rule."""
 
+from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxsim._hardware import Hardware
 from jaxsim._linalg.basics import eps
-from jaxsim._linalg.polar import newton_schulz, polar
+from jaxsim._linalg.polar import polar, rough_polar
+from jaxsim._linalg.svd import singular_values
 from jaxsim._linalg.tridiagonal import tridiagonal_norm
 
+Method = Literal["auto", "eigh", "svd", "polar"]
 Batch = Float[Array, "pairs i j"]
 Norms = Float[Array, " pairs"]
 
 
+@dataclass(frozen=True)
+class Solver:
+    """How nuclear norms are found. The planner chooses it, and grades the sides that it names (see `axes`)."""
+
+    method: str
+    hardware: Hardware
+    graded: tuple[int, ...] = ()
+
+    @property
+    def branches(self) -> bool:
+        """Whether some pairs are solved again. Under `vmap` all would be."""
+        return self.method == "eigh" and self.hardware.lapack
+
+
 def by_svd(c: Batch) -> Norms:
-    return jnp.linalg.svdvals(c).sum(-1)
-
-
-def by_polar(c: Batch) -> Norms:
-    """Singular values that the iteration leaves short are too small to change the sum."""
-    return jnp.sum(jax.vmap(partial(newton_schulz, smallest=eps(c) / 4))(c) * c, axis=(1, 2))
+    return singular_values(c).sum(-1)
 
 
 def by_embedding(c: Batch) -> Norms:
@@ -30,7 +44,7 @@ def by_embedding(c: Batch) -> Norms:
     return jnp.abs(jnp.linalg.eigvalsh(upper + upper.mT)).sum(-1) / 2
 
 
-def by_tridiagonal(c: Batch, by_rows: bool = False) -> Norms:
+def by_tridiagonal(c: Batch, by_rows: bool) -> Norms:
     """The fast CPU route, with an SVD for the pairs on which it reports that it lost digits."""
     if min(c.shape[1:]) < 32:
         return by_svd(c)
@@ -42,31 +56,25 @@ def by_tridiagonal(c: Batch, by_rows: bool = False) -> Norms:
     return lax.map(settle, (c, *tridiagonal_norm(c, by_rows)))
 
 
-# A method's solver on a CPU and on an accelerator, where `tridiagonal` is missing or not batched.
-_SOLVERS = {
-    "svd": (by_svd, by_svd),
-    "eigh": (by_tridiagonal, by_embedding),
-    "eigh by rows": (partial(by_tridiagonal, by_rows=True), by_embedding),
-    "polar": (by_polar, by_polar),
-}
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def nuclear_norm(c: Batch, solver: Solver) -> Norms:
+    """‖C‖* for C = AᵀB with ‖A‖ = ‖B‖ = 1.
 
-
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def nuclear_norm(c: Batch, on_cpu: str, elsewhere: str) -> Norms:
-    """‖C‖* for C = AᵀB with ‖A‖ = ‖B‖ = 1, by the method named for the platform.
-
-    The gradient is the polar factor of C, so no singular vector is ever differentiated. It and the method
-    "eigh" need graded factors A and B (see `axes`); "eigh by rows" needs only A, if B is as wide.
+    The gradient is the polar factor of C, so no singular vector is ever differentiated. It needs graded factors
+    A and B. So does the tridiagonal form, for which one is enough if both are as wide.
     """
-    return lax.platform_dependent(c, cpu=_SOLVERS[on_cpu][0], default=_SOLVERS[elsewhere][1])
+    if solver.method == "polar":
+        return jnp.sum(jax.vmap(lambda one: rough_polar(one, solver.hardware))(c) * c, axis=(1, 2))
+    if not solver.branches:
+        return by_svd(c) if solver.method == "svd" else by_embedding(c)
+    on_cpu = partial(by_tridiagonal, by_rows=len(solver.graded) == 1)
+    return lax.platform_dependent(c.mT if solver.graded == (1,) else c, cpu=on_cpu, default=by_embedding)
 
 
 @nuclear_norm.defjvp
-def _nuclear_norm_jvp(
-    on_cpu: str, elsewhere: str, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
+def _nuclear_norm_jvp(solver: Solver, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (c,), (dc,) = primals, tangents
-    q = jax.vmap(polar)(c)
+    q = jax.vmap(lambda one: polar(one, solver.hardware.three_pass))(c)
     return _inner(c, q), jnp.sum(q * dc, axis=(1, 2))
 
 

@@ -1,11 +1,18 @@
 """The polar factor UVᵀ of C = USVᵀ, from matrix products alone."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsim._linalg.basics import divide, eps, matmul, root, sum_squares
+from jaxsim._hardware import Hardware
+from jaxsim._linalg.basics import Algorithm, divide, eps, matmul, root, sum_squares
+from jaxsim._linalg.svd import svd
+
+# Rounding drowns the singular values that are still small. After these steps they weigh too little in the sum.
+_CAREFUL_STEPS = 6
 
 
 def _scalings(smallest: float, tolerance: float) -> list[float]:
@@ -22,27 +29,41 @@ def _scalings(smallest: float, tolerance: float) -> list[float]:
     return scalings
 
 
-def newton_schulz(c: Float[Array, "i j"], smallest: float) -> Float[Array, "i j"]:
+def _newton_schulz(c: Float[Array, "i j"], smallest: float, early: Algorithm, late: Algorithm) -> Float[Array, "i j"]:
     """Take every singular value above `smallest`·‖C‖ to 1. Zeros stay zero."""
     if c.shape[0] > c.shape[1]:
-        return newton_schulz(c.T, smallest).T
+        return _newton_schulz(c.T, smallest, early, late).T
+    q, scalings = divide(c, root(sum_squares(c))), jnp.asarray(_scalings(smallest, 2 * eps(c)), c.dtype)
     identity = jnp.eye(c.shape[0], dtype=c.dtype)
 
-    def step(q: Array, alpha: Array) -> tuple[Array, None]:
-        return matmul(1.5 * alpha * identity - 0.5 * alpha**3 * matmul(q, q.T), q), None
+    def step(algorithm: Algorithm, q: Array, alpha: Array) -> tuple[Array, None]:
+        if algorithm is None:
+            return matmul(1.5 * alpha * identity - 0.5 * alpha**3 * matmul(q, q.T), q), None
+        # The identity stays out of the rounded product.
+        return 1.5 * alpha * q - 0.5 * alpha**3 * matmul(matmul(q, q.T, algorithm), q, algorithm), None
 
-    scalings = jnp.asarray(_scalings(smallest, 2 * eps(c)), c.dtype)
-    return lax.scan(step, divide(c, root(sum_squares(c))), scalings)[0]
+    if early is None:
+        return lax.scan(partial(step, None), q, scalings)[0]
+    careful = len(scalings) - 1 if early == late else _CAREFUL_STEPS
+    for algorithm, own in ((early, scalings[:careful]), (late, scalings[careful:-1])):
+        q = lax.scan(partial(step, algorithm), q, own)[0] if len(own) else q
+    # The last step removes the bias of the others. Only its small correction passes through a rounded product.
+    return q + matmul(identity - matmul(q, q.T), q, early) / 2
 
 
-@jax.custom_jvp
-def polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
+def rough_polar(c: Float[Array, "i j"], hardware: Hardware) -> Float[Array, "i j"]:
+    """Enough of the polar factor Q for ⟨Q, C⟩ to be the nuclear norm. It needs no grading."""
+    return _newton_schulz(c, eps(c) / 4, hardware.three_pass, hardware.one_pass)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def polar(c: Float[Array, "i j"], algorithm: Algorithm = None) -> Float[Array, "i j"]:
     """The polar factor of a product of two graded factors (see `axes`).
 
     Such a product holds singular values far below eps·‖C‖ to full relative accuracy, and each weighs as
     much in the factor as the largest. An SVD loses them; the iteration does not.
     """
-    return newton_schulz(c, 1e-11 if c.dtype == jnp.float32 else 1e-20)
+    return _newton_schulz(c, 1e-11 if c.dtype == jnp.float32 else 1e-20, algorithm, algorithm)
 
 
 def polar_tangent(c: Float[Array, "i j"], dc: Float[Array, "i j"]) -> Float[Array, "i j"]:
@@ -53,7 +74,7 @@ def polar_tangent(c: Float[Array, "i j"], dc: Float[Array, "i j"]) -> Float[Arra
     """
     if c.shape[0] < c.shape[1]:
         return polar_tangent(c.T, dc.T).T
-    u, s, vt = jnp.linalg.svd(c, full_matrices=False)
+    u, s, vt = svd(c)
     s = jnp.where(s > eps(c) * s[0], s, 0)
     moved = matmul(dc, vt.T)
     f = matmul(u.T, moved)
@@ -61,13 +82,13 @@ def polar_tangent(c: Float[Array, "i j"], dc: Float[Array, "i j"]) -> Float[Arra
     return matmul(inside + (moved - matmul(u, f)) * divide(1, s)[None, :], vt)
 
 
-polar.defjvp(lambda primals, tangents: (polar(*primals), polar_tangent(*primals, *tangents)))
+polar.defjvp(lambda algorithm, primals, tangents: (polar(*primals, algorithm), polar_tangent(*primals, *tangents)))
 
 
 @jax.custom_jvp
 def orthonormal_polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
     """`polar`, completed to be orthonormal along its shorter side where C lacks full rank."""
-    u, _, vt = jnp.linalg.svd(polar(c), full_matrices=False)
+    u, _, vt = svd(polar(c))
     return matmul(u, vt)
 
 

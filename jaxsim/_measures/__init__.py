@@ -1,1 +1,1 @@
-"""What each measure computes, once a layer and once a pair."""
+"""One file for each family of measures. They build on `base`, which is all that the engine knows of them."""

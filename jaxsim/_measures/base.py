@@ -1,122 +1,246 @@
-"""What the engine needs to know of a measure."""
+"""What a measure declares, and the steps that each kind of measure supplies."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from dataclasses import field
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._linalg.basics import sum_squares
+from jaxsim._hardware import Hardware
+from jaxsim._inputs.rows import Rows
+from jaxsim._linalg.basics import Algorithm, divide, root, sum_squares, with_value
+from jaxsim._linalg.centring import Counted
+from jaxsim._linalg.nuclear import Solver
+
+Invariance = Literal["translation", "rotation", "padding", "scale", "row scale", "linear map"]
+Finished = tuple[Float[Array, "..."], Bool[Array, "..."]]
 
 
 class Summary(NamedTuple):
-    """What is known of each layer alone. All but `scale` describe the centred layer divided by `scale`."""
+    """What is known of each layer alone. `trace` and `own` describe the centred layer divided by `scale`."""
 
     scale: Float[Array, "..."]
     finite: Bool[Array, "..."]
     trace: Float[Array, "..."]
-    square: Float[Array, "..."]
-    """The layer's core with itself, for the measures that normalise by it; 0 where it is rounding error."""
+    own: Any = ()
+    """The measure's own terms: those from `prepare`, or the `match` of a description with itself."""
 
     def take(self, layers: Any) -> "Summary":
-        return Summary(*(field[layers] for field in self))
+        return jax.tree.map(lambda values: values[layers], self)
+
+
+class Pairs(NamedTuple):
+    """What is known of some pairs of layers before they are compared."""
+
+    x: Summary
+    y: Summary
+    samples: Array
+    """The number of counted rows."""
+    diagonals: Float[Array, "..."] | None = None
+    """Σ KᵢᵢLᵢᵢ, for `compare` in a measure that `needs_rows`."""
 
 
 class Sums(NamedTuple):
-    """All that a score needs: each pair's core, its two layers, and the number of counted rows."""
+    """All that a score needs: each pair's core, which is the result of `compare` or `match`, and its two layers."""
 
     core: Float[Array, "..."]
     x: Summary
     y: Summary
-    samples: Int[Array, ""] | Float[Array, ""]
+    samples: Array
+    same: Any = None
+    """Where a layer meets itself and the score is the measure's `diagonal`. The core is not computed there."""
     gap: Float[Array, "..."] | None = None
-    """1 − NBS, where it is known more exactly than from the core."""
+    """1 − core, where `sharpened` knows it more exactly."""
+
+
+def option(default: Any, help: str, choices: tuple[Any, ...] | None = None) -> Any:
+    """A field of a measure. It becomes a keyword wherever the measure is taken by name, and a flag of the command."""
+    return field(default=default, metadata={"help": help, "choices": choices})
+
+
+class Measure:
+    """Subclasses are frozen dataclasses whose fields are their options, checked in `__post_init__`."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    """For plots."""
+    invariances: ClassVar[set[Invariance]]
+    """What may be done to either layer without changing the score. "padding" adds features that are zero.
+
+    Layers arrive centred if "translation" is here, and raw otherwise. They share compiled programs only with
+    "padding", and a wide one is replaced by an n x n factor only with "rotation".
+    """
+    symmetric: ClassVar[bool] = True
+    distance: ClassVar[bool] = False
+    range: ClassVar[tuple[float, float]] = (0, 1)
+    diagonal: ClassVar[float | None] = None
+    """The score of every layer with itself, if that is known."""
+    derivatives: ClassVar[int] = 2
+    """How often the score can be differentiated: 0, 1 or 2 times."""
+    fewest_rows: ClassVar[int] = 2
+    also_undefined: ClassVar[str | None] = None
+    """Why a layer that is finite and not constant can still have no score."""
+    saturating: ClassVar[tuple[int, ...]] = ()
+    """The sides (0 for x, 1 for y) on which a layer of rank n − 1 gives the top score for any data."""
+    traced: ClassVar[tuple[str, ...]] = ()
+    """The options that may be traced, and that change without a new compilation."""
+
+    def __init_subclass__(cls) -> None:
+        def flatten(measure: Measure) -> tuple[list[Any], tuple]:
+            options = vars(measure)
+            return [options[name] for name in cls.traced], tuple(o for o in options.items() if o[0] not in cls.traced)
+
+        def unflatten(static: tuple, leaves: Any) -> Measure:
+            measure = object.__new__(cls)  # JAX passes placeholders, which the checks would refuse
+            vars(measure).update(static, **dict(zip(cls.traced, leaves, strict=True)))
+            return measure
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+
+    @property
+    def centred(self) -> bool:
+        return "translation" in self.invariances
+
+    @property
+    def min_rows(self) -> int:
+        """`fewest_rows`, unless an option moves it."""
+        return self.fewest_rows
+
+    def chance(self) -> "Measure | None":
+        """The mean score over all orders of the rows, where a formula gives it."""
+        return None
+
+    def as_loss(self) -> "Measure":
+        """The score on which `alignment_loss` trains."""
+        return self
+
+    def sharpened(self, sums: Sums, rows: Rows, devices: Devices) -> Sums:
+        """The sums of a single pair, which can afford a second look at its rows."""
+        return sums
+
+    def finish(self, sums: Sums) -> Finished:
+        """Finite scores with finite derivatives, and where they are defined. By default, the core's cosine."""
+        return self.cosine(sums.core, sums.x.own, sums.y.own)
+
+    def cosine(self, core: Array, x: Array, y: Array) -> Finished:
+        norms = root(x) * root(y)
+        value = divide(core, norms)
+        return with_value(value, jnp.where((core == x) & (core == y), 1, jnp.clip(value, *self.range))), norms > 0
+
+    def score(self, sums: Sums, undefined: float = np.nan) -> Float[Array, "..."]:
+        """The scores. NaN or infinity in the input gives NaN whatever `undefined` is."""
+        value, defined = self.finish(sums)
+        if sums.same is not None:
+            value = jnp.where(sums.same, self.diagonal, value)
+        value = jnp.where(defined & (sums.samples >= self.min_rows), value, undefined)
+        return jnp.where(sums.x.finite & sums.y.finite, value, jnp.nan)
 
 
 class Moments(Protocol):
-    """One centred layer, as far as `prepare` can see it."""
+    """One centred layer X, divided by its scale. Arrays, a stream's state and a Gram matrix can each supply this."""
 
     def covariance(self, axes: Float[Array, "d r"] | None = None) -> Float[Array, "r r"]:
         """XᵀX, or that of X @ axes."""
         ...
 
-    def triangle(self) -> Float[Array, "d d"]:
-        """A constant R with RᵀR = XᵀX, as accurate as X itself where the rows are at hand."""
+    def spectrum(self) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+        """The singular values of X, largest first, and its right singular vectors as columns. Both are constants."""
         ...
 
 
-class Work(NamedTuple):
-    """The facts of a job from which a measure picks its solver."""
+class Facts(NamedTuple):
+    """What else `prepare` may want to know of a layer."""
 
-    pairs: int
-    widths: tuple[tuple[int, ...], ...]
-    """Of each layer, by side."""
-    samples: int
-    cached: bool
-    """Whether prepared layers stay in memory."""
-    derivative: bool
+    side: int
+    """0 for x and 1 for y. A set that meets itself is side 0, unless only one side `maps`."""
+    samples: Array
+    scale: Float[Array, ""]
+    trace: Float[Array, ""]
+    width: Int[Array, ""]
+    """Before any padding or factoring."""
+    diagonal: Float[Array, ""] | None
+    """Σ Kᵢᵢ², for a measure that `needs_rows`."""
+    offset: Float[Array, ""]
+    """The squared norm of the mean that was removed, in units of the scale. It is 0 where that is not known."""
 
-    @property
-    def width(self) -> int:
-        """The shorter side of the largest cross-covariance, were no layer replaced by its factor."""
-        return min(map(max, self.widths))
+
+class Prepared(NamedTuple):
+    axes: Float[Array, "d r"] | None = None
+    """The map that the layer's features go through before any product: on the sides that the measure `maps`."""
+    own: Any = ()
+    """Any arrays, for `compare` and `finish`. Those of narrower layers are padded with zeros."""
 
 
-@dataclass(frozen=True)
-class Measure:
-    """A score in three steps: `prepare` once a layer, `compare` once a pair, and `finish`."""
+class CovarianceMeasure(Measure):
+    """A function of the centred layers' XᵀX, YᵀY and XᵀY: `prepare` once a layer, `compare` once a pair, `finish`."""
 
-    name: ClassVar[str]
-    routes: ClassVar[tuple[str, ...]] = ("cross",)
-    """How the cores can be reached: from Gram "tiles", from whole "kernels", or from "cross"-covariances."""
-    min_rows: ClassVar[int] = 2
-    distance: ClassVar[bool] = False
-    needs_square: ClassVar[bool] = False
-    unbiased: ClassVar[bool] = False
-    """Whether Gram matrices are U-centred."""
-    only_grades: ClassVar[bool] = False
-    """Whether `prepare` has nothing to do for a factor that is graded already."""
-    solves: ClassVar[bool] = False
-    """Whether `compare` costs more than the product before it."""
-    pair_buffers: ClassVar[int] = 2
-    pair_vectors: ClassVar[int] = 0
-    """The memory of `compare`: so many cross-covariances, and so many of their rows."""
-
-    def tuned(self, work: Work) -> "Measure":
-        return self
-
-    def prepares(self, side: int) -> bool:
-        """Whether the layers of the first set (0) or the second (1) go through `prepare`."""
-        return False
+    maps: ClassVar[tuple[int, ...]] = ()
+    """The sides for which `prepare` gives axes. Their columns should fall in size, if the measure has a solver."""
+    needs_rows: ClassVar[bool] = False
+    """Whether it needs the diagonals of the Gram matrices too, which an exact stream does not keep."""
 
     @property
-    def vectorises(self) -> bool:
-        """False if `compare` branches, since `vmap` would run both branches."""
-        return True
+    def solver(self) -> str | None:
+        """The method by which `compare` takes a nuclear norm, or None if it only sums."""
+        return None
 
-    def prepare(self, layer: Moments) -> Float[Array, "d d"]:
-        """The map that a layer's features go through before any product, if the measure `prepares`."""
-        raise NotImplementedError
+    def prepare(self, layer: Moments, facts: Facts) -> Prepared:
+        return Prepared()
 
-    def kernel(self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices) -> Float[Array, "n m"]:
-        """This device's rows of the centred kernel, for the route "kernels"."""
-        raise NotImplementedError
-
-    def compare(self, cross: Float[Array, "pairs i j"], traces: Float[Array, " pairs"]) -> Float[Array, " pairs"]:
-        """The cores from cross-covariances; `traces` is tr K · tr L."""
+    def compare(self, cross: Float[Array, "pairs i j"], pairs: Pairs, solver: Solver) -> Float[Array, " pairs"]:
+        """The cores, from the cross-covariances of the mapped layers."""
         return sum_squares(cross)
 
-    def own_core(self, layer: Summary) -> Float[Array, "..."]:
-        """The core of a layer with itself."""
-        return layer.square if self.needs_square else layer.trace
 
-    def finish(self, sums: Sums) -> tuple[Float[Array, "..."], Bool[Array, "..."]]:
-        """Finite scores with finite derivatives, and where they are defined."""
+class Edge(NamedTuple):
+    """The rows or the columns of a Gram tile, shaped to broadcast against it."""
+
+    index: Int[Array, "..."]
+    """Which sample each is; −1 for one that does not count."""
+    norm: Float[Array, "..."]
+    """Kᵢᵢ."""
+
+
+class GramMeasure(CovarianceMeasure):
+    """Linear CKA's kind. Its core is also the inner product of two Gram matrices, which may be the cheaper way."""
+
+    def product(self, hardware: Hardware) -> Algorithm:
+        """The fastest product that is accurate enough for its Gram matrices."""
+        return hardware.three_pass
+
+    def entries(self, tile: Float[Array, "i j"], rows: Edge, columns: Edge, trace: Array, samples: Array) -> Array:
+        """What the inner product takes in place of this part of a centred Gram matrix."""
+        return tile
+
+    def own_square(self, square: Array, diagonal: Array, samples: Array) -> Array:
+        """The `own` term that `prepare` would give, from the sum of the squared `entries` and Σ Kᵢᵢ²."""
+        return square
+
+
+class SampleMeasure(Measure):
+    """A comparison of how two layers arrange their samples: `describe` once a layer, `match` once a pair, `finish`."""
+
+    def describe(self, x: Float[Array, "n d"], counted: Counted) -> Any:
+        """Arrays with an entry for each of this device's rows. Rows that do not count are zero in `x`."""
         raise NotImplementedError
 
-    def score(self, sums: Sums, undefined: float = jnp.nan) -> Float[Array, "..."]:
-        """The scores. NaN or infinity in the input gives NaN whatever `undefined` is."""
-        value, defined = self.finish(sums)
-        value = jnp.where(defined & (sums.samples >= self.min_rows), value, undefined)
-        return jnp.where(sums.x.finite & sums.y.finite, value, jnp.nan)
+    def match(self, x: Any, y: Any, counted: Counted) -> Float[Array, ""]:
+        """This device's share of the core of two descriptions."""
+        raise NotImplementedError
+
+    def memory(self, rows: int, samples: int) -> tuple[int, int]:
+        """The entries of the description of so many `rows` among all `samples`, and of the work to make it."""
+        raise NotImplementedError
+
+
+class KernelMeasure(SampleMeasure):
+    """The description is an n x n kernel, and the core an inner product, so all pairs take one matrix product."""
+
+    def match(self, x: Float[Array, "n m"], y: Float[Array, "n m"], counted: Counted) -> Float[Array, ""]:
+        return jnp.sum(x * y)
+
+    def memory(self, rows: int, samples: int) -> tuple[int, int]:
+        return rows * samples, 10 * rows * samples  # as compiled for `rbf_cka`, with room to spare

@@ -28,8 +28,8 @@ class Envelope(NamedTuple):
 
 
 def participation(layer: Summary) -> Float[Array, "..."]:
-    """(tr K)² / ‖K‖², or 0 for a constant layer."""
-    return divide(layer.trace, root(layer.square)) ** 2
+    """(tr K)² / ‖K‖² from the summary that CKA gives, or 0 for a constant layer."""
+    return divide(layer.trace, root(layer.own)) ** 2
 
 
 def envelope_of(cka: Array, nbs: Array, sqrt_cka: Array, ranks: tuple[Array, Array], ratios: Array) -> Envelope:
@@ -41,10 +41,10 @@ def envelope_of(cka: Array, nbs: Array, sqrt_cka: Array, ranks: tuple[Array, Arr
     return Envelope(cka, nbs, sqrt_cka, *ranks, *bounds)
 
 
-def numerical_rank(s: Float[Array, "layers r"], raw_norm: Float[Array, " layers"]) -> Int[Array, " layers"]:
-    """The number of singular values above the rounding error of the layer before centring.
+def numerical_rank(s: Float[Array, " r"], removed: Float[Array, ""]) -> Int[Array, ""]:
+    """The number of singular values above the rounding error of the layer before centring `removed` a squared norm.
 
     Too low a rank would make the bounds false, so what is left out never exceeds 1e-4 of the centred norm.
     """
-    tail = jnp.cumsum((s * s)[:, ::-1], axis=1)[:, ::-1]
-    return jnp.sum((s > 4 * eps(s) * raw_norm[:, None]) | (tail > 1e-8 * tail[:, :1]), axis=1, dtype=jnp.int32)
+    tail = jnp.cumsum((s * s)[::-1])[::-1]
+    return jnp.sum((s > 4 * eps(s) * root(tail[0] + removed)) | (tail > 1e-8 * tail[0]), dtype=jnp.int32)

@@ -1,157 +1,174 @@
-"""The Bures family: scores whose core is the nuclear norm of the cross-covariance."""
+"""The Bures family: scores whose core is the nuclear norm of the cross-covariance.
 
+X (n x dx) and Y (n x dy) are `x` and `y` with their columns centred, and K = XXᵀ, L = YYᵀ.
+"""
+
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from dataclasses import dataclass
+from typing import Any, get_args
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import register_static
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._linalg.axes import graded_axes
+from jaxsim._engine import score_pair
+from jaxsim._inputs.rows import Reduce, Rows
+from jaxsim._linalg.axes import graded_axes, row_space
 from jaxsim._linalg.basics import clip, divide, matmul, root, sum_squares, with_value
-from jaxsim._linalg.nuclear import nuclear_norm
+from jaxsim._linalg.nuclear import Method, Solver, nuclear_norm
 from jaxsim._linalg.polar import polar
-from jaxsim._measures.base import Measure, Moments, Summary, Sums, Work
+from jaxsim._measures.base import CovarianceMeasure, Finished, Measure, Pairs, Sums, option
+from jaxsim._measures.registry import register
 
-Method = Literal["auto", "eigh", "svd", "polar"]
 
-
-@register_static
 @dataclass(frozen=True)
-class NBS(Measure):
+class NBS(CovarianceMeasure):
     """The core is NBS itself: the nuclear norm for layers of unit norm."""
 
-    method: str = "auto"
-    solvers: tuple[str, str] = ("svd", "polar")
-    """The methods on a CPU and elsewhere."""
-    graded: tuple[int, ...] = ()
-    """The sides whose layers are graded."""
+    method: str = option("auto", "the solver", get_args(Method))
 
     name = "nbs"
-    only_grades = True
-    solves = True
-    pair_buffers = 5
-    pair_vectors = 1000  # the quadrature of "eigh"
+    title = "NBS"
+    invariances = {"translation", "rotation", "padding", "scale"}
+    diagonal = 1
 
     def __post_init__(self) -> None:
         if self.method not in get_args(Method):
             raise ValueError(f"method must be one of {get_args(Method)}, but is {self.method!r}.")
 
-    def tuned(self, work: Work) -> "NBS":
-        solvers = (self.method, self.method)
-        if self.method == "auto":
-            solvers = _method_on_cpu(work), method_on_accelerator(min(work.samples, work.width))
-        graded = (0, 1) if work.derivative else _graded_for_eigh(work) if "eigh" in solvers else ()
-        return replace(self, solvers=solvers, graded=graded)
-
-    def prepares(self, side: int) -> bool:
-        return side in self.graded
-
     @property
-    def vectorises(self) -> bool:
-        return self.solvers[0] != "eigh" or jax.default_backend() != "cpu"
+    def solver(self) -> str:
+        return self.method
 
-    def prepare(self, layer: Moments) -> Float[Array, "d d"]:
-        return graded_axes(layer.covariance())
+    def compare(self, cross: Float[Array, "pairs i j"], pairs: Pairs, solver: Solver) -> Float[Array, " pairs"]:
+        return nuclear_norm(cross * divide(1, root(pairs.x.trace * pairs.y.trace))[:, None, None], solver)
 
-    def compare(self, cross: Float[Array, "pairs i j"], traces: Float[Array, " pairs"]) -> Float[Array, " pairs"]:
-        cross = cross * divide(1, root(traces))[:, None, None]
-        if len(self.graded) == 1:
-            solvers = [name.replace("eigh", "eigh by rows") for name in self.solvers]
-            return nuclear_norm(cross.mT if self.graded[0] else cross, *solvers)
-        return nuclear_norm(cross, *self.solvers)
-
-    def own_core(self, layer: Summary) -> Array:
-        return jnp.ones_like(layer.trace)
-
-    def finish(self, sums: Sums) -> tuple[Array, Array]:
+    def finish(self, sums: Sums) -> Finished:
         return clip(sums.core, 0, 1), (sums.x.trace > 0) & (sums.y.trace > 0)
 
 
-def method_on_accelerator(size: int) -> str:
-    """CUDA batches the SVD only up to 32 x 32."""
-    return "svd" if size <= 32 else "polar"
+@register(NBS)
+def nbs(
+    x: Any, y: Any, *, method: Method = "auto", mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """Normalised Bures similarity, ‖XᵀY‖* / √(tr K tr L), from 0 to 1 (Harvey, Larsen and Williams 2023).
+
+    ‖·‖* is the sum of singular values; quantum information calls the square of this score "the fidelity".
+    It has the invariances and the NaN cases of `cka`. Costs about n·d·m + m³ with m = min(n, d). `method` is
+    "auto", "eigh", "svd" or "polar"; it changes the cost, not the meaning.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(nbs(x, x[:, :4])), 3)
+    0.697
+    """
+    return score_pair(NBS(method), x, y, mask, reduce, feature_axis)
 
 
-def _graded_for_eigh(work: Work) -> tuple[int, ...]:
-    """Grading the smaller set is enough if every cross-covariance is square."""
-    if len(work.widths) == 2 and work.width < work.samples and len({*work.widths[0], *work.widths[1]}) == 1:
-        return (int(len(work.widths[1]) < len(work.widths[0])),)
-    return (0, 1)
-
-
-def _method_on_cpu(work: Work) -> str:
-    """Choose "eigh" where the time it saves on the pairs pays for grading. Wide layers come graded."""
-    if work.width >= work.samples:
-        return "eigh" if work.samples >= 192 else "svd"
-    layers = sum(len(widths) for side, widths in enumerate(work.widths) if side in _graded_for_eigh(work))
-    grading = layers * (1 + 0.4 * work.samples / work.width)
-    return "eigh" if work.width >= 384 and work.cached and work.pairs > grading else "svd"
-
-
-@dataclass(frozen=True)
-class Distance(NBS):
+class _Distance(NBS):
     """A distance is a function of the gap 1 − NBS, which one pair can supply more exactly than NBS does."""
 
     distance = True
+    diagonal = 0
 
-    def finish(self, sums: Sums) -> tuple[Array, Array]:
-        gap = 1 - sums.core if sums.gap is None else with_value(1 - sums.core, sums.gap)
-        return self.from_gap(clip(gap, 0, 1), sums)
+    def sharpened(self, sums: Sums, rows: Rows, devices: Devices) -> Sums:
+        def factor(x: Array) -> Array:
+            if not devices.split and len(x) <= x.shape[1]:
+                return row_space(x, rows.hardware)[0]
+            return matmul(x, graded_axes(devices.sum(matmul(x.T, x)), rows.hardware))
 
-    def from_gap(self, gap: Array, sums: Sums) -> tuple[Array, Array]:
-        raise NotImplementedError
+        def factors() -> list[Array]:
+            return list(map(factor, lax.stop_gradient(rows).unit_pair(devices)))
+
+        return sums._replace(gap=refined_gap(sums.core[0], factors, devices)[None])
 
 
-@register_static
-@dataclass(frozen=True)
-class ShapeDistance(Distance):
-    name = "shape_distance"
-
-    def from_gap(self, gap: Array, sums: Sums) -> tuple[Array, Array]:
-        angle = 2 * jnp.arcsin(root(gap / 2))
-        return clip(angle, 0, _QUARTER_TURN[angle.dtype.itemsize]), NBS.finish(self, sums)[1]
+def _gap(sums: Sums) -> Array:
+    return clip(1 - sums.core if sums.gap is None else with_value(1 - sums.core, sums.gap), 0, 1)
 
 
 # π/2 rounds up in float32.
-_QUARTER_TURN = {4: 1.5707962512969971, 8: jnp.pi / 2}
+_QUARTER_TURN = {4: 1.5707962512969971, 8: math.pi / 2}
 
 
-@register_static
 @dataclass(frozen=True)
-class ProcrustesDistance(Distance):
+class ShapeDistance(_Distance):
+    name = "shape_distance"
+    title = "shape distance"
+    range = (0, math.pi / 2)
+
+    def finish(self, sums: Sums) -> Finished:
+        angle = 2 * jnp.arcsin(root(_gap(sums) / 2))
+        return clip(angle, 0, _QUARTER_TURN[angle.dtype.itemsize]), super().finish(sums)[1]
+
+
+@register(ShapeDistance)
+def shape_distance(
+    x: Any, y: Any, *, method: Method = "auto", mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """The Riemannian shape distance, arccos NBS, from 0 to π/2.
+
+    It has the invariances, the NaN cases and the cost of `nbs`. Below 1e-5 in float32, the distance and its
+    gradient are 0.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(shape_distance(x, 5 * x[:, ::-1])), 3)
+    0.0
+    """
+    return score_pair(ShapeDistance(method), x, y, mask, reduce, feature_axis)
+
+
+@dataclass(frozen=True)
+class ProcrustesDistance(_Distance):
     name = "procrustes_distance"
+    title = "Procrustes distance"
+    invariances = {"translation", "rotation", "padding"}
+    range = (0, math.inf)
 
-    def from_gap(self, gap: Array, sums: Sums) -> tuple[Array, Array]:
-        square, unit = squared_distance(gap, sums)
-        return root(square) * unit, jnp.ones_like(gap, bool)
+    def as_loss(self) -> Measure:
+        return ProcrustesLoss(self.method)
+
+    def finish(self, sums: Sums) -> Finished:
+        square, unit = _squared_distance(sums)
+        return root(square) * unit, jnp.ones_like(square, bool)
 
 
-@register_static
 @dataclass(frozen=True)
-class ProcrustesLoss(Distance):
+class ProcrustesLoss(ProcrustesDistance):
     """The squared distance per sample."""
 
-    name = "procrustes_distance"
-
-    def from_gap(self, gap: Array, sums: Sums) -> tuple[Array, Array]:
-        square, unit = squared_distance(gap, sums)
-        return divide(square, sums.samples.astype(square.dtype)) * unit * unit, jnp.ones_like(gap, bool)
+    def finish(self, sums: Sums) -> Finished:
+        square, unit = _squared_distance(sums)
+        return divide(square, sums.samples.astype(square.dtype)) * unit * unit, jnp.ones_like(square, bool)
 
 
-def squared_distance(gap: Array, sums: Sums) -> tuple[Array, Array]:
+@register(ProcrustesDistance)
+def procrustes_distance(
+    x: Any, y: Any, *, method: Method = "auto", mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """The least ‖X − YQ‖ over orthogonal Q, the narrower side being padded with zeros.
+
+    It equals the Bures distance of K and L. Unchanged by translating or rotating either side, but not by
+    scaling. A constant side gives the other side's norm; the other NaN cases and the cost are those of `nbs`.
+    Below 1e-5 of the layers' size in float32, the distance and its gradient are 0.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(procrustes_distance(x, x[:, :4])), 3)
+    28.251
+    """
+    return score_pair(ProcrustesDistance(method), x, y, mask, reduce, feature_axis)
+
+
+def _squared_distance(sums: Sums) -> tuple[Array, Array]:
     """(‖X‖ − ‖Y‖)² + 2‖X‖‖Y‖ (1 − NBS), in a unit that keeps it from overflowing, and that unit."""
-    unit = lax.stop_gradient(jnp.maximum(sums.x.scale, sums.y.scale))
+    gap, unit = _gap(sums), lax.stop_gradient(jnp.maximum(sums.x.scale, sums.y.scale))
     x, y = (root(side.trace) * divide(side.scale, unit) for side in (sums.x, sums.y))
     square = (x - y) ** 2 + 2 * x * y * gap
-    return with_value(square, jnp.where(square > resolution(gap) ** 2 * x * y, square, 0)), unit
+    return with_value(square, jnp.where(square > _resolution(gap) ** 2 * x * y, square, 0)), unit
 
 
-def resolution(x: Array) -> float:
+def _resolution(x: Array) -> float:
     """The distance, relative to a layer's size, below which two layers count as the same."""
     return 1e-5 if x.dtype == jnp.float32 else 1e-12
 
@@ -169,6 +186,6 @@ def refined_gap(nbs: Float[Array, ""], factors: Callable[[], Sequence[Array]], d
         q = polar(devices.sum(matmul(b.T, a)))
         turned = matmul(b, q)
         square = devices.sum(sum_squares(a - turned) + sum_squares(b - matmul(turned, q.T)))
-        return devices.agree(jnp.where(square > resolution(square) ** 2, square / 2, 0))
+        return devices.agree(jnp.where(square > _resolution(square) ** 2, square / 2, 0))
 
     return lax.cond(gap < 5e-3, from_residual, lambda: gap)

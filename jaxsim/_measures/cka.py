@@ -1,105 +1,137 @@
-"""The CKA family: scores whose core is the inner product of two centred kernels."""
+"""Linear CKA: scores whose core is the inner product of two centred Gram matrices.
+
+X (n x dx) and Y (n x dy) are `x` and `y` with their columns centred, and K = XXᵀ, L = YYᵀ.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import register_static
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxsim._devices import Devices
-from jaxsim._linalg.axes import inverse_root_weights
-from jaxsim._linalg.basics import divide, eps, gram, matmul, root, with_value
-from jaxsim._measures.base import Measure, Moments, Sums
+from jaxsim._engine import score_pair
+from jaxsim._inputs.rows import Reduce
+from jaxsim._linalg.basics import divide, eps, sum_squares
+from jaxsim._linalg.nuclear import Solver
+from jaxsim._measures.base import Edge, Facts, Finished, GramMeasure, Measure, Moments, Pairs, Prepared, Sums
+from jaxsim._measures.registry import register
 
 
-@register_static
+class _Linear(GramMeasure):
+    invariances = {"translation", "rotation", "padding", "scale"}
+
+    def prepare(self, layer: Moments, facts: Facts) -> Prepared:
+        return Prepared(own=sum_squares(layer.covariance()))
+
+
 @dataclass(frozen=True)
-class CKA(Measure):
+class CKA(_Linear):
     name = "cka"
-    routes = ("tiles", "cross", "kernels")
-    needs_square = True
+    title = "CKA"
+    diagonal = 1
 
-    def kernel(self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices) -> Float[Array, "n n"]:
-        k = gram(x)
-        if not self.unbiased:
-            return k
-        offsets = u_offsets(jnp.diagonal(k), keep.sum())
-        k = k + offsets[:, None] + offsets[None, :]
-        return jnp.where(keep[:, None] & keep[None, :] & ~jnp.eye(len(k), dtype=bool), k, 0)
-
-    def finish(self, sums: Sums) -> tuple[Array, Array]:
-        return _cosine(sums.core, sums.x.square, sums.y.square, -1 if self.unbiased else 0)
+    def chance(self) -> Measure:
+        return ChanceCKA()
 
 
-@register_static
-@dataclass(frozen=True)
-class DebiasedCKA(CKA):
-    name = "debiased_cka"
-    min_rows = 4
-    unbiased = True
+@register(CKA)
+def cka(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1) -> Float[Array, ""]:
+    """Linear centred kernel alignment, tr(KL) / (‖K‖‖L‖), from 0 to 1 (Kornblith et al. 2019).
 
+    Unchanged by translating, rotating or scaling either side. NaN for a constant side, a counted value that
+    is not finite, or fewer than 2 samples. Costs about n·d·min(n, d). Unrelated data scores near 1 when n is
+    small beside d: see `cka_chance` and `debiased_cka`.
 
-@register_static
-@dataclass(frozen=True)
-class ChanceCKA(CKA):
-    name = "cka_chance"
-
-    def finish(self, sums: Sums) -> tuple[Array, Array]:
-        expected = divide(sums.x.trace * sums.y.trace, (sums.samples - 1).astype(sums.core.dtype))
-        return super().finish(sums._replace(core=expected))
-
-
-@register_static
-@dataclass(frozen=True)
-class SqrtCKA(Measure):
-    """With Z = X (XᵀX)^(−¼), ZZᵀ is K^½, so the core is that of CKA on Z."""
-
-    name = "sqrt_cka"
-
-    def prepares(self, side: int) -> bool:
-        return True
-
-    def prepare(self, layer: Moments) -> Float[Array, "d d"]:
-        _, s, vt = jnp.linalg.svd(layer.triangle())
-        s = jnp.where(s > 4 * eps(s) * s[0], s, 0)
-        return matmul(vt.T, inverse_root_weights(layer.covariance(vt.T), s))
-
-    def finish(self, sums: Sums) -> tuple[Array, Array]:
-        return _cosine(sums.core, sums.x.trace, sums.y.trace, 0)
-
-
-def _cosine(core: Array, x: Array, y: Array, low: float) -> tuple[Array, Array]:
-    norms = root(x) * root(y)
-    value = divide(core, norms)
-    return with_value(value, jnp.where((core == x) & (core == y), 1, jnp.clip(value, low, 1))), norms > 0
-
-
-def u_offsets(diagonal: Float[Array, " n"], count: Array) -> Float[Array, " n"]:
-    """u such that Kᵢⱼ + uᵢ + uⱼ, off the diagonal, is the U-centred form of a centred K."""
-    n = jnp.maximum(count, 3).astype(diagonal.dtype)
-    return (diagonal - diagonal.sum() / (2 * (n - 1))) / (n - 2)
-
-
-def unbiased_core(core: Array, diagonals: Array, traces: Array, count: Array) -> Array:
-    """The inner product of U-centred kernels, from tr KL, Σ Kᵢᵢ Lᵢᵢ and tr K · tr L."""
-    n = jnp.maximum(count, 3).astype(core.dtype)
-    return core - n / (n - 2) * diagonals + traces / (n - 1) / (n - 2)
-
-
-def unbiased_square(square: Array, diagonals: Array, count: Array, *, from_entries: bool) -> Array:
-    """0 where a U-centred kernel is all rounding error, as for one-hot rows or a lone outlier.
-
-    U-centring the entries leaves an error of order eps in each. `unbiased_core` leaves one in the sum.
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(cka(x, x[:, :4])), 3)
+    0.679
     """
-    noise = (8 * eps(square)) ** 2 * count.astype(square.dtype) if from_entries else 64 * eps(square)
-    return jnp.where(square > noise * lax.stop_gradient(diagonals), square, 0)
+    return score_pair(CKA(), x, y, mask, reduce, feature_axis)
 
 
-def double_center(k: Float[Array, "n m"], keep: Bool[Array, " n"], devices: Devices) -> Float[Array, "n m"]:
-    """Centre this device's rows of a kernel over the counted rows and columns."""
-    counted = keep[:, None] & devices.gather(keep)[None, :]
-    count = jnp.maximum(devices.sum(keep.sum()), 1).astype(k.dtype)
-    k = jnp.where(counted, k, 0)
-    k = jnp.where(counted, k - k.sum(axis=1, keepdims=True) / count, 0)
-    return jnp.where(counted, k - devices.sum(k.sum(axis=0, keepdims=True)) / count, 0)
+@dataclass(frozen=True)
+class ChanceCKA(_Linear):
+    name = "cka_chance"
+    title = "CKA by chance"
+
+    def finish(self, sums: Sums) -> Finished:
+        expected = divide(sums.x.trace * sums.y.trace, (sums.samples - 1).astype(sums.x.trace.dtype))
+        return self.cosine(expected, sums.x.own, sums.y.own)
+
+
+@register(ChanceCKA)
+def cka_chance(
+    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """The mean of `cka` over all permutations of the rows, tr K tr L / ((n − 1) ‖K‖‖L‖), from 0 to 1.
+
+    It has the invariances, the NaN cases and the cost of `cka`.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(cka_chance(x[:10], x[:10])), 3)
+    0.482
+    """
+    return score_pair(ChanceCKA(), x, y, mask, reduce, feature_axis)
+
+
+@dataclass(frozen=True)
+class DebiasedCKA(_Linear):
+    """The Gram matrices are U-centred: their diagonals are left out, and the rest is centred without them.
+
+    One that is then all rounding error, as for one-hot rows or a lone outlier, counts as zero. That error is of
+    order eps in each entry where the entries are U-centred, and in the whole sum where a sum is corrected.
+    """
+
+    name = "debiased_cka"
+    title = "debiased CKA"
+    range = (-1, 1)
+    diagonal = 1
+    fewest_rows = 4
+    also_undefined = "its U-centred kernel vanishes"
+    needs_rows = True
+
+    def prepare(self, layer: Moments, facts: Facts) -> Prepared:
+        assert facts.diagonal is not None
+        square = unbiased_core(sum_squares(layer.covariance()), facts.diagonal, facts.trace**2, facts.samples)
+        return Prepared(own=jnp.where(square > 64 * eps(square) * lax.stop_gradient(facts.diagonal), square, 0))
+
+    def compare(self, cross: Float[Array, "pairs i j"], pairs: Pairs, solver: Solver) -> Float[Array, " pairs"]:
+        assert pairs.diagonals is not None
+        return unbiased_core(sum_squares(cross), pairs.diagonals, pairs.x.trace * pairs.y.trace, pairs.samples)
+
+    def entries(self, tile: Float[Array, "i j"], rows: Edge, columns: Edge, trace: Array, samples: Array) -> Array:
+        tile += u_offsets(rows.norm, trace, samples) + u_offsets(columns.norm, trace, samples)
+        return jnp.where((rows.index >= 0) & (columns.index >= 0) & (rows.index != columns.index), tile, 0)
+
+    def own_square(self, square: Array, diagonal: Array, samples: Array) -> Array:
+        noise = (8 * eps(square)) ** 2 * samples.astype(square.dtype) * lax.stop_gradient(diagonal)
+        return jnp.where(square > noise, square, 0)
+
+
+@register(DebiasedCKA)
+def debiased_cka(
+    x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """CKA from the unbiased HSIC of Song et al. 2012: from −1 to 1, and near 0 for unrelated data.
+
+    It has the invariances and the cost of `cka`. NaN where `cka` is, for fewer than 4 samples, and where a
+    U-centred kernel vanishes (distinct one-hot rows, or equal rows but for one).
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(debiased_cka(x[:, 4:], x[:, :4])), 3)
+    0.001
+    """
+    return score_pair(DebiasedCKA(), x, y, mask, reduce, feature_axis)
+
+
+def u_offsets(diagonal: Float[Array, "..."], trace: Array, samples: Array) -> Float[Array, "..."]:
+    """u such that Kᵢⱼ + uᵢ + uⱼ, off the diagonal, is the U-centred form of a centred K."""
+    n = jnp.maximum(samples, 3).astype(diagonal.dtype)
+    return (diagonal - trace / (2 * (n - 1))) / (n - 2)
+
+
+def unbiased_core(core: Array, diagonals: Array, traces: Array, samples: Array) -> Array:
+    """The inner product of U-centred kernels, from tr KL, Σ Kᵢᵢ Lᵢᵢ and tr K · tr L."""
+    n = jnp.maximum(samples, 3).astype(core.dtype)
+    return core - n / (n - 2) * diagonals + traces / (n - 1) / (n - 2)

@@ -5,42 +5,64 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsim._devices import Devices
+from jaxsim._engine import score_pair
 from jaxsim._inputs.arrays import is_traced
+from jaxsim._inputs.rows import Reduce
 from jaxsim._linalg.basics import divide, eps, matmul
-from jaxsim._measures.cka import CKA, double_center
+from jaxsim._linalg.centring import Counted, double_center
+from jaxsim._measures.base import KernelMeasure, option
+from jaxsim._measures.registry import register
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class RbfCKA(CKA):
-    bandwidth: Any = 1.0
+class RbfCKA(KernelMeasure):
+    bandwidth: Any = option(1.0, "the kernel's width, in median distances")
 
     name = "rbf_cka"
-    routes = ("kernels",)
+    title = "RBF CKA"
+    invariances = {"translation", "rotation", "padding", "scale"}
+    diagonal = 1
+    also_undefined = "the median distance of its rows is 0"
+    traced = ("bandwidth",)
 
-    def kernel(self, x: Float[Array, "n d"], keep: Bool[Array, " n"], devices: Devices) -> Float[Array, "n m"]:
+    def __post_init__(self) -> None:
+        if not is_traced(self.bandwidth):
+            scalar = isinstance(self.bandwidth, numbers.Real) or getattr(self.bandwidth, "shape", None) == ()
+            if not (scalar and 0 < float(self.bandwidth) < math.inf):
+                raise ValueError(f"bandwidth must be a positive number, but is {self.bandwidth!r}.")
+            object.__setattr__(self, "bandwidth", float(self.bandwidth))
+
+    def describe(self, x: Float[Array, "n d"], counted: Counted) -> Float[Array, "n m"]:
         """All zeros where the median distance vanishes."""
+        keep, devices = counted.mask, counted.devices
         distances = _squared_distances(x, devices)
         median = _median(distances, keep[:, None] & devices.gather(keep)[None, :], devices)
         rate = divide(0.5, jnp.asarray(self.bandwidth, x.dtype) ** 2 * median)
         # Centring removes the constant, and expm1 keeps the digits of a wide kernel.
-        return double_center(jnp.expm1(-rate * distances), keep, devices)
+        return double_center(jnp.expm1(-rate * distances), counted)
 
 
-def rbf_measure(bandwidth: Any = 1.0) -> RbfCKA:
-    if is_traced(bandwidth):
-        return RbfCKA(bandwidth)
-    scalar = isinstance(bandwidth, numbers.Real) or getattr(bandwidth, "shape", None) == ()
-    if not (scalar and 0 < float(bandwidth) < math.inf):
-        raise ValueError(f"bandwidth must be a positive number, but is {bandwidth!r}.")
-    return RbfCKA(float(bandwidth))
+@register(RbfCKA)
+def rbf_cka(
+    x: Any, y: Any, *, bandwidth: float = 1.0, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """CKA of the kernels exp(−D / (2 · bandwidth² · median D)), from 0 to 1.
+
+    D holds all n² squared distances. It has the invariances of `cka`. NaN where `cka` is, and where the median
+    distance is 0. Costs n²d, and the memory of about ten n x n matrices. Above 8 GiB (some 14,000 samples) it
+    is refused: use `pairwise` with a `memory_limit`.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(rbf_cka(x, x**2, bandwidth=0.5)), 3)
+    0.372
+    """
+    return score_pair(RbfCKA(bandwidth), x, y, mask, reduce, feature_axis)
 
 
 def _squared_distances(x: Float[Array, "n d"], devices: Devices) -> Float[Array, "n m"]:

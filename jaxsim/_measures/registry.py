@@ -1,43 +1,61 @@
-"""From the `measure` argument and its options to a measure."""
+"""Every built-in measure by name. The losses, streams, statistics, plots, command line and tests all read this."""
 
-import inspect
 from collections.abc import Callable
-from typing import Any
+from dataclasses import Field, fields
+from typing import Any, TypeVar, cast
 
 from jaxsim._measures.base import Measure
-from jaxsim._measures.bures import NBS, ProcrustesDistance, ShapeDistance
-from jaxsim._measures.cka import CKA, ChanceCKA, DebiasedCKA, SqrtCKA
-from jaxsim._measures.rbf import rbf_measure
 
-MEASURES: dict[str, Callable[..., Measure]] = {
-    "cka": CKA,
-    "debiased_cka": DebiasedCKA,
-    "rbf_cka": rbf_measure,
-    "sqrt_cka": SqrtCKA,
-    "cka_chance": ChanceCKA,
-    "nbs": lambda method="auto": NBS(method),
-    "shape_distance": lambda method="auto": ShapeDistance(method),
-    "procrustes_distance": lambda method="auto": ProcrustesDistance(method),
-}
+F = TypeVar("F", bound=Callable[..., Any])
+
+MEASURES: dict[str, type[Measure]] = {}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+
+
+def register(kind: type[Measure]) -> Callable[[F], F]:
+    """Decorates the public function of a measure."""
+
+    def add(function: F) -> F:
+        MEASURES[kind.name], _FUNCTIONS[kind.name] = kind, function
+        return function
+
+    return add
+
+
+def options_of(kind: type[Measure]) -> tuple[Field, ...]:
+    return fields(cast(Any, kind))
+
+
+def all_options() -> dict[str, tuple[Field, list[str]]]:
+    """Each option by name, and the measures that take it."""
+    found: dict[str, tuple[Field, list[str]]] = {}
+    for name in sorted(MEASURES):
+        for option in options_of(MEASURES[name]):
+            found.setdefault(option.name, (option, []))[1].append(name)
+    return found
+
+
+def names(where: Callable[[Measure], Any] = lambda measure: True) -> str:
+    """The measures of which something holds with their default options, for a message."""
+    return ", ".join(name for name in sorted(MEASURES) if where(MEASURES[name]()))
 
 
 def builtin_name(measure: Any) -> str | None:
     """The name of a built-in measure given as a name or as its function; None for a user's function."""
     if callable(measure):
-        ours = getattr(measure, "__module__", None) == "jaxsim._pair" and measure.__name__ in MEASURES
-        return measure.__name__ if ours and not hasattr(measure, "__wrapped__") else None  # `wraps` copies names
+        return next((name for name, function in _FUNCTIONS.items() if function is measure), None)
     if not isinstance(measure, str) or measure not in MEASURES:
-        raise ValueError(f"measure must be one of {', '.join(MEASURES)}, or a function, but is {measure!r}.")
+        raise ValueError(f"measure must be one of {names()}, or a function, but is {measure!r}.")
     return measure
 
 
-def resolve(measure: Any, options: dict[str, Any], allowed: tuple[str, ...] = tuple(MEASURES)) -> Measure:
-    """A built-in measure among those `allowed`, with its options checked."""
+def resolve(measure: Any, options: dict[str, Any]) -> Measure:
+    """A built-in measure, with its options checked."""
     name = builtin_name(measure) if callable(measure) else measure
-    if not isinstance(name, str) or name not in allowed:
-        raise ValueError(f"measure must be one of {', '.join(allowed)}, but is {measure!r}.")
+    if not isinstance(name, str) or name not in MEASURES:
+        raise ValueError(f"measure must be one of {names()}, but is {measure!r}.")
     if options:
-        known = inspect.signature(MEASURES[name]).parameters
+        known = [field.name for field in options_of(MEASURES[name])]
         if unknown := [option for option in options if option not in known]:
             raise TypeError(f"{name} has no option {unknown[0]!r}. Its own options: {', '.join(known) or 'none'}.")
     return MEASURES[name](**options)

@@ -8,13 +8,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine.bank import Counted, moments
-from jaxsim._engine.job import Task, all_pairs, as_matrix, sizes_of
-from jaxsim._engine.layer import Blocks
-from jaxsim._engine.run import pair_sums
-from jaxsim._engine.sharding import local_rows, on_devices
+from jaxsim._engine import Task, all_pairs, as_matrix, local_rows, on_devices, pair_sums
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, fold, matmul
+from jaxsim._linalg.blocks import Blocks
+from jaxsim._linalg.centring import center
 from jaxsim._measures.cka import DebiasedCKA
 from jaxsim._streaming.state import FORMAT_VERSION, SideState, Spec, State, add_pairs, merged
 
@@ -40,7 +38,7 @@ def _pair(x: Array) -> Float[Array, "2 ..."]:
 
 def _exact(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices, offsets: list[Array]) -> State:
     rows = inputs.rows(keep_offset=True)
-    counted = Counted(rows.keep, rows.sides[0][0].shape[1], devices)
+    counted = rows.counted(devices)
     blocks = Blocks.of(counted.samples, 8192)
 
     def product(x: Array, y: Array) -> Array:
@@ -48,7 +46,7 @@ def _exact(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices, offsets: li
 
     sides, layers = [], []
     for parts, offset in zip(rows.sides, offsets, strict=True):
-        found = [jax.vmap(lambda x: moments(x, counted))(part.astype(dtype)) for part in parts]
+        found = [jax.vmap(lambda x: center(x, counted))(part.astype(dtype)) for part in parts]
         layers.append([x for stack, *_ in found for x in stack])
         origin = jnp.concatenate([jnp.where(finite[:, None], origin, 0).ravel() for _, origin, _, _, finite in found])
         rest = jnp.concatenate([(mean * scale[:, None]).ravel() for _, _, mean, scale, _ in found])
@@ -63,12 +61,12 @@ def _exact(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices, offsets: li
 def _minibatch(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices) -> State:
     """The unbiased HSIC of a batch is its core / (n (n − 3)), and it is weighted by n."""
     rows, devices = local_rows(inputs, devices)
-    sums, sizes = pair_sums(rows, DebiasedCKA(), devices, Task()), sizes_of(rows)
+    sums, sizes = pair_sums(rows, DebiasedCKA(), devices, Task()), rows.sizes
     weight = divide(1, (sums.samples - 3).astype(dtype))
     sides = []
-    for size, summary, layers in zip(sizes, (sums.x, sums.y), all_pairs(sizes).T, strict=False):
+    for size, summary, layers in zip(sizes, (sums.x, sums.y), all_pairs(sizes, True).T, strict=False):
         own = summary.take(np.unique(layers, return_index=True)[1])
-        squares = tuple(_pair(x.reshape(1, 1)) for x in (own.square * weight).astype(dtype))
+        squares = tuple(_pair(x.reshape(1, 1)) for x in (own.own * weight).astype(dtype))
         sides.append(
             SideState(
                 jnp.where(weight > 0, own.scale, 0).astype(dtype), own.finite, jnp.zeros((2, size), dtype), squares

@@ -1,101 +1,131 @@
-"""From a state to the scores of all its pairs."""
+"""A state as a source of layers for the engine, and the scores of all its pairs."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxsim._devices import Devices
-from jaxsim._engine.bank import pad_to
-from jaxsim._engine.cross import over_pairs
-from jaxsim._engine.job import all_pairs, as_matrix
-from jaxsim._engine.plan import buckets_of
-from jaxsim._engine.sharding import unsharded
-from jaxsim._engine.side import by_buckets
+from jaxsim._engine import (
+    Bank,
+    Side,
+    all_pairs,
+    as_matrix,
+    buckets_of,
+    known_sums,
+    pick,
+    unsharded,
+    with_derivative_plan,
+)
+from jaxsim._hardware import Hardware
 from jaxsim._linalg.axes import psd_factor
-from jaxsim._linalg.basics import divide, matmul, root, sum_squares
-from jaxsim._measures.base import Measure, Summary, Sums, Work
-from jaxsim._streaming.state import SideState, State, count_as_float
+from jaxsim._linalg.basics import divide, matmul, pad_to, root
+from jaxsim._linalg.svd import svd
+from jaxsim._measures.base import CovarianceMeasure, Measure, Summary, Sums
+from jaxsim._measures.cka import DebiasedCKA
+from jaxsim._streaming.state import State, count_as_float
+
+_SOLVING = 10  # operations for each d² that a column of padding costs in a solver
+
+
+def estimator_of(measure: Measure) -> str | None:
+    """The stream that gives a measure, if any does."""
+    if isinstance(measure, DebiasedCKA):
+        return "minibatch"
+    return "exact" if isinstance(measure, CovarianceMeasure) and not measure.needs_rows else None
 
 
 @dataclass(frozen=True)
 class _Stored:
-    """A layer of which only the covariance is left."""
+    """A layer of which only the moments are left."""
 
+    state: State
+    members: tuple[int, ...]
+    """The layers of its bank."""
+    both_ways: bool
+    """Whether it can meet itself, or a layer before it in its own set."""
     matrix: Float[Array, "d d"]
+    number: Int[Array, ""]
+    axes: Float[Array, "d r"] | None = None
+
+    def trace(self) -> Float[Array, ""]:
+        return jnp.trace(self.matrix)
 
     def covariance(self, axes: Float[Array, "d r"] | None = None) -> Float[Array, "r r"]:
         return self.matrix if axes is None else matmul(axes.T, matmul(self.matrix, axes))
 
-    def triangle(self) -> Float[Array, "d d"]:
+    def spectrum(self) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         """Factored as correlations, so that a few huge features do not drown the others."""
         matrix = lax.stop_gradient(self.matrix)
         spread = root(jnp.diagonal(matrix))
-        return psd_factor(matrix * divide(1, spread)[:, None] * divide(1, spread)[None]).T * spread[None]
+        _, s, vt = svd(psd_factor(matrix * divide(1, spread)[:, None] * divide(1, spread)[None]).T * spread[None])
+        return s, vt.T
+
+    def mapped(self, axes: Float[Array, "d r"]) -> "_Stored":
+        return replace(self, axes=axes)
+
+    def cross(self, other: "_Stored", rows: int) -> Float[Array, "d e"]:
+        c = self._stored(other)
+        if self.both_ways:
+            c = jnp.where(self.number < other.number, c, other._stored(self).T)
+            if self.members == other.members:
+                c = jnp.where(self.number == other.number, self.matrix, c)
+        c = c if other.axes is None else matmul(c, other.axes)
+        return c if self.axes is None else matmul(self.axes.T, c)
+
+    def _stored(self, other: "_Stored") -> Float[Array, "d e"]:
+        """XᵀY, if the state holds it this way round."""
+        spec, shape = self.state.spec, (len(self.matrix), len(other.matrix))
+        widths, span = np.array(spec.widths[-1]), np.arange(shape[1])
+        start, width = (jnp.asarray(x)[other.number] for x in (widths.cumsum() - widths, widths))
+
+        def block(layer: int) -> Array:
+            if layer not in spec.strips:
+                return jnp.zeros(shape, self.matrix.dtype)
+            taken = jnp.take(self.state.cross[layer][0], start - spec.first_column(layer) + span, 1, mode="clip")
+            return pad_to(taken, *shape)
+
+        place = jnp.sum(np.array(self.members) < self.number)
+        return jnp.where((span < width)[None], pick([lambda i=i: block(i) for i in self.members], place), 0)
 
 
 @jax.jit
-def stream_scores(state: State, measure: Measure) -> Float[Array, "a b"]:
-    return unsharded(_scores, state, measure)
+def stream_scores(state: State, measure: CovarianceMeasure, hardware: Hardware) -> Float[Array, "a b"]:
+    def body(state: State, measure: CovarianceMeasure) -> Array:
+        def run(derivative: bool, measure: CovarianceMeasure, state: State) -> Sums:
+            sides = [_side(state, k, measure) for k in range(len(state.sides))]
+            return known_sums(measure, hardware, sides, state.spec.widths, count_as_float(state), derivative)
+
+        sums = with_derivative_plan(run, measure, state) if state.spec.exact else _minibatch_sums(state)
+        return as_matrix(measure.score(sums), tuple(map(len, state.spec.widths)))
+
+    return unsharded(body, state, measure)
 
 
-def _scores(state: State, measure: Measure) -> Array:
-    spec, sizes = state.spec, tuple(len(side) for side in state.spec.sizes)
-    count, pairs = count_as_float(state, state.sides[0].scale.dtype), all_pairs(sizes)
-    summaries = [_summary(side, spec.exact) for side in state.sides]
-    x, y = (summaries[k].take(pairs[:, k]) for k in (0, -1))
-    distinct = np.flatnonzero((pairs[:, 0] != pairs[:, 1]) | (len(sizes) == 2))
-    core = measure.own_core(x)
-    if len(distinct) and spec.exact:
-        core = core.at[distinct].set(_cores(state, measure, pairs[distinct], (x.trace * y.trace)[distinct]))
-    elif len(distinct):
-        core = core.at[distinct].set(jnp.concatenate([strip[0, 0] for strip in state.cross]))
-    return as_matrix(measure.score(Sums(core, x, y, count)), sizes)
+def _side(state: State, k: int, measure: Measure) -> Side:
+    side, widths = state.sides[k], state.spec.widths
+    both_ways = len(widths) == 1 and (not measure.symmetric or measure.diagonal is None)
+
+    def bank(members: tuple[int, ...]) -> Bank:
+        width, numbers = max(widths[k][i] for i in members), np.array(members)
+        handles = jnp.stack([pad_to(side.own[i][0], width, width) for i in members]), jnp.asarray(numbers)
+        scale, finite = side.scale[numbers], side.finite[numbers]
+        view = lambda handle: _Stored(state, members, both_ways, *handle)  # noqa: E731
+        return Bank(members, width, scale, finite, jnp.zeros_like(scale), handles, view)
+
+    cost_of_column = _SOLVING * min(map(max, widths)) ** 2 if "padding" in measure.invariances else None
+    return Side(tuple(map(bank, buckets_of(widths[k], cost_of_column, 1))))
 
 
-def _summary(side: SideState, exact: bool) -> Summary:
-    trace = jnp.stack([jnp.trace(x[0]) for x in side.own])
-    return Summary(side.scale, side.finite, trace, jnp.stack([sum_squares(x[0]) for x in side.own]) if exact else trace)
-
-
-def _cores(state: State, measure: Measure, pairs: np.ndarray, traces: Array) -> Float[Array, " pairs"]:
-    spec = state.spec
-    narrow = min(max(spec.widths[0]), max(spec.widths[-1]))
-    measure = measure.tuned(Work(len(pairs), spec.widths, narrow + 1, cached=False, derivative=False))
-    buckets = [buckets_of(widths, 10 * narrow**2, 1) for widths in spec.widths]
-
-    def axes(k: int, bucket: tuple[int, ...]) -> Array | None:
-        if not measure.prepares(k):
-            return None
-        side = state.sides[k]
-        width = max(side.own[i].shape[1] for i in bucket)
-        stack = jnp.stack([pad_to(pad_to(side.own[i][0], width).T, width) for i in bucket])
-        return lax.map(lambda x: measure.prepare(_Stored(x)), stack)
-
-    maps = [[axes(k, bucket) for bucket in own] for k, own in enumerate(buckets)]
-
-    def of_buckets(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
-        rows, columns = buckets[0][p], np.array(buckets[-1][q])
-        height, widths = max(spec.widths[0][i] for i in rows), np.array(spec.widths[-1])
-        starts, span = (widths.cumsum() - widths)[columns], np.arange(widths[columns].max())
-
-        def cross(pair: Array) -> Array:
-            start, inside = jnp.asarray(starts)[pair[1]], span < jnp.asarray(widths[columns])[pair[1]]
-
-            def block(layer: int) -> Array:
-                taken = jnp.take(state.cross[layer][0], start - spec.first_column(layer) + span, 1, mode="clip")
-                return pad_to(jnp.where(inside[None], taken, 0).T, height).T
-
-            c = lax.switch(pair[0], [lambda layer=layer: block(layer) for layer in rows if layer in spec.strips])
-            left, right = maps[0][p], maps[-1][q]
-            c = c if right is None else matmul(c, right[pair[1]])
-            return c if left is None else matmul(left[pair[0]].T, c)
-
-        batch = max(1, min(64, 2**21 // (height * len(span))))
-        return over_pairs(partial(lax.map, cross), indices, traces[places], measure, batch, Devices())
-
-    return by_buckets(of_buckets, buckets[0], buckets[-1], pairs)
+def _minibatch_sums(state: State) -> Sums:
+    """Such a state holds the cores themselves."""
+    pairs = all_pairs(tuple(map(len, state.spec.widths)), True)
+    squares = [jnp.concatenate([x[0, 0] for x in side.own]) for side in state.sides]
+    x, y = (
+        Summary(state.sides[k].scale, state.sides[k].finite, squares[k], squares[k]).take(pairs[:, k]) for k in (0, -1)
+    )
+    distinct = np.flatnonzero((pairs[:, 0] != pairs[:, 1]) | (len(state.sides) == 2))
+    core = x.own.at[distinct].set(jnp.concatenate([strip[0, 0] for strip in state.cross])) if state.cross else x.own
+    return Sums(core, x, y, count_as_float(state))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxsim._inputs.layers import Layers
@@ -93,7 +94,8 @@ def _as_int(words: Any) -> int:
     return high * 2**32 + low
 
 
-def count_as_float(state: State, dtype: Any) -> Float[Array, ""]:
+def count_as_float(state: State) -> Float[Array, ""]:
+    dtype = state.sides[0].scale.dtype
     return state.counts[0, 0].astype(dtype) * 2.0**32 + state.counts[0, 1].astype(dtype)
 
 
@@ -117,8 +119,10 @@ def add_pairs(x: Float[Array, "2 ..."], high: Array, low: Array | float = 0.0) -
 
 def _power_of_two_above(x: Array) -> Array:
     """Moments move between such scales without rounding."""
-    fraction, exponent = jnp.frexp(jax.lax.stop_gradient(x))
-    return jnp.where(x > 0, jnp.ldexp(jnp.ones_like(x), exponent - (fraction == 0.5)), 0)
+    # Built from the bits, since `ldexp` goes through a power that an accelerator may round.
+    info = jnp.finfo(x.dtype)
+    bits, fraction = lax.bitcast_convert_type(lax.stop_gradient(x), np.dtype(f"int{info.bits}")), 2**info.nmant - 1
+    return lax.bitcast_convert_type((bits + fraction) & ~fraction, x.dtype)
 
 
 class _Change(NamedTuple):
@@ -131,8 +135,7 @@ class _Change(NamedTuple):
 
 def merged(p: State, q: State) -> State:
     """Chan's update: the moments add, with a term for the gap between the means."""
-    spec, dtype = p.spec, p.sides[0].scale.dtype
-    m, n = count_as_float(p, dtype), count_as_float(q, dtype)
+    spec, m, n = p.spec, count_as_float(p), count_as_float(q)
     share = divide(n, m + n)
 
     def combine(x: Array, y: Array, rows: _Change, columns: _Change) -> Array:
@@ -146,7 +149,7 @@ def merged(p: State, q: State) -> State:
     for x, y, sizes in zip(p.sides, q.sides, spec.sizes, strict=True):
         owner, ends = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes)
         gap = jnp.where((m > 0) & (n > 0), (y.mean[0] - x.mean[0]) + (y.mean[1] - x.mean[1]), 0)
-        largest = jax.ops.segment_max(jnp.abs(jax.lax.stop_gradient(gap)), owner, len(sizes))
+        largest = jax.ops.segment_max(jnp.abs(lax.stop_gradient(gap)), owner, len(sizes))
         scale = _power_of_two_above(jnp.maximum(jnp.maximum(x.scale, y.scale), largest))
         unit, power = divide(1, scale), 1 if spec.exact else 2
         first, second = ((z.scale * unit)[owner] ** power for z in (x, y))

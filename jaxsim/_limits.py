@@ -4,8 +4,8 @@ import math
 import numbers
 from typing import Any
 
-DEFAULT_LIMIT = 2**30
 _CEILING = 8 * 2**30
+_TIMES_INPUTS = 16
 
 
 def check_limit(memory_limit: Any) -> int | None:
@@ -23,9 +23,12 @@ def size_text(size: float) -> str:
     return f"{size / 1024**power:.1f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def require(size: int, memory_limit: int | None, what: str, remedy: str, inputs: int = 0) -> None:
-    """Refuse work that cannot fit. With no limit given, only work far larger than its inputs is refused."""
-    limit = max(_CEILING, 16 * inputs) if memory_limit is None else memory_limit
+def allowed(memory_limit: int | None, inputs: int = 0, ceiling: int = 0) -> int:
+    """With no limit given, only work that is far larger than its inputs, and beyond the device, is refused."""
+    return max(_CEILING, ceiling, _TIMES_INPUTS * inputs) if memory_limit is None else memory_limit
+
+
+def require(size: int, limit: int, what: str, remedy: str) -> None:
     if size > limit:
         raise ValueError(
             f"{what} needs about {size_text(size)} ({size:,} bytes) of working memory, but memory_limit "

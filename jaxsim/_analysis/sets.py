@@ -5,13 +5,12 @@ from typing import Any
 
 from jaxtyping import Array
 
-from jaxsim._engine.custom import custom_scores
-from jaxsim._engine.job import Pairs, Task
-from jaxsim._engine.limits import check_limit
-from jaxsim._engine.run import scores
+from jaxsim._engine import Indices, Task, custom_scores, scores
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import Layers, layer_sets
 from jaxsim._inputs.rows import Reduce
+from jaxsim._limits import check_limit
+from jaxsim._measures.guards import inputs_for
 from jaxsim._measures.registry import builtin_name, resolve
 from jaxsim._results import LayerMatrix, LayerSeries
 
@@ -33,8 +32,9 @@ def pairwise(
     """Score every layer of `a` against every layer of `b`, or of `a` itself.
 
     `measure` is the name of a measure, that function, or any f(x, y) that returns a scalar. `memory_limit`
-    is the working memory in bytes, beyond the inputs; without one the planner aims at 1 GiB. Each layer is
-    prepared once. CKA then costs the lesser of n²d a layer and nd² a pair, and NBS min(n, d)² · n a pair. An
+    is the working memory in bytes, beyond the inputs; without one the planner aims at 1 GiB on a CPU, and at a
+    quarter of an accelerator's memory. Each layer is prepared once.
+    CKA then costs the lesser of n²d a layer and nd² a pair, and NBS min(n, d)² · n a pair. An
     undefined layer gives NaN in its own cells only. Distances come from 1 − NBS, so they do not resolve
     below about 3e-3 of a layer's size; the single-pair functions do.
 
@@ -114,10 +114,11 @@ def adjacent(
 
 
 def _scores(
-    sets: list[Layers], pairs: Pairs | None, measure: Any, options: dict[str, Any], limit: Any, rows: tuple
+    sets: list[Layers], pairs: Indices | None, measure: Any, options: dict[str, Any], limit: Any, rows: tuple
 ) -> tuple[Array, str]:
     task, name = Task(pairs, check_limit(limit)), builtin_name(measure)
     if name is None:
         values = custom_scores(gather_inputs(sets, *rows, shift=False), measure, options, task)
         return values, getattr(measure, "__name__", "custom")
-    return scores(gather_inputs(sets, *rows), resolve(name, options), task), name
+    chosen = resolve(name, options)
+    return scores(inputs_for(chosen, sets, *rows), chosen, task), name

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsim._engine.bank import Counted, center
 from jaxsim._inputs.labels import Labels
-from jaxsim._linalg.basics import divide, eps, root, sum_squares
+from jaxsim._linalg.basics import divide, root, sum_squares
+from jaxsim._linalg.centring import Counted, center
+from jaxsim._linalg.neighbours import Directions
 
 
 class Classes(NamedTuple):
@@ -38,7 +39,7 @@ class Classes(NamedTuple):
 
 def fisher(z: Float[Array, "n d"], classes: Classes) -> Float[Array, ""]:
     """Over all pairs of c classes, the mean of ‖μᵢ − μⱼ‖² is 2/(c − 1) times the scatter of the means."""
-    x, scale, _ = center(z, classes.counted)
+    x, _, _, scale, _ = center(z, classes.counted)
     means, spreads = classes.scatter(x * root(divide(classes.counted.count.astype(x.dtype), sum_squares(x))))
     present = classes.sizes > 0
     count = jnp.maximum(present.sum(), 2).astype(x.dtype)
@@ -49,29 +50,9 @@ def fisher(z: Float[Array, "n d"], classes: Classes) -> Float[Array, ""]:
     return jnp.where(classes.usable & (scale > 0) & jnp.any(classes.sizes > 1), ratio, jnp.nan)
 
 
-class Directions(NamedTuple):
-    """Unit vectors. A zero row has no direction, and lies at cosine distance 1 from every other."""
-
-    unit: Float[Array, "n d"]
-    zero: Bool[Array, " n"]
-    usable: Bool[Array, ""]
-    """False if a counted value is not finite, or if all rows point the same way."""
-
-    @staticmethod
-    def of(z: Float[Array, "n d"], counted: Counted) -> "Directions":
-        z = counted.zero_others(z)
-        finite = jnp.isfinite(z).all()
-        z = jnp.where(finite, z, 0)
-        largest = jax.lax.stop_gradient(jnp.abs(z).max(axis=1, keepdims=True))
-        z = z * divide(1, largest)
-        unit = z * divide(1, root(jnp.sum(z * z, axis=1, keepdims=True)))
-        spread = jnp.sum(counted.zero_others(unit - unit[counted.mask.argmax()][None]) ** 2, axis=1).max()
-        return Directions(unit, counted.mask & (largest[:, 0] == 0), spread > (4 * eps(z)) ** 2)
-
-
 def separation(directions: Directions, classes: Classes) -> Float[Array, ""]:
     """The cosine distance of unit vectors is half their squared distance, so sums over pairs are scatters."""
-    x, scale, _ = center(directions.unit, classes.counted)
+    x, _, _, scale, _ = center(directions.unit, classes.counted)
     means, spreads = classes.scatter(x * scale)
     sizes, n = classes.sizes.astype(x.dtype), classes.counted.count.astype(x.dtype)
     zeros = classes.sum(directions.zero.astype(x.dtype))

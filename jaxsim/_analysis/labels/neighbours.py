@@ -7,44 +7,26 @@ from jax import lax
 from jax.scipy.special import entr
 from jaxtyping import Array, Float
 
-from jaxsim._classes.scatter import Classes, Directions
-from jaxsim._engine.layer import Blocks
-from jaxsim._linalg.basics import divide, matmul
+from jaxsim._analysis.labels.scatter import Classes
+from jaxsim._linalg.blocks import Blocks
+from jaxsim._linalg.neighbours import Directions, nearest
 
-_SCORES = 2**22  # similarities held at once
+_COUNTS = 2**20  # of a class among a row's neighbours, held at once
 
 
 def entropies(directions: Directions, classes: Classes, sizes: tuple[int, ...]) -> Float[Array, "k samples"]:
     """One search serves every size. NaN for rows that do not count, and for a size that is too large."""
-    x, bias = _search_space(directions, classes)
-    n, keep = len(x), classes.counted.mask
-    blocks = Blocks.of(n, max(_SCORES // n, 256))
+    n, dtype = classes.counted.samples, directions.unit.dtype
     most = max([size for size in sizes if size < n], default=1)
+    labels = classes.codes[nearest(directions, classes.counted, most, jnp.arange(n))]
+    blocks = Blocks.of(n, _COUNTS // len(classes.sizes))
 
-    def block(i: Array) -> Array:
-        own = blocks.start(i) + jnp.arange(blocks.size)
-        scores = matmul(blocks.cut(x, i), x.T) + bias[None]
-        _, nearest = lax.top_k(jnp.where(own[:, None] == jnp.arange(n)[None], -jnp.inf, scores), most)
-        # A slice directly after top_k would make the compiler sort whole rows instead.
-        labels = classes.codes[nearest]
-        return jnp.stack([_entropy(labels[:, :size], len(classes.sizes), x.dtype) for size in sizes])
+    def of_block(i: Array) -> Array:
+        return jnp.stack([_entropy(blocks.cut(labels, i)[:, :size], len(classes.sizes), dtype) for size in sizes], 1)
 
-    found = jax.vmap(blocks.join, in_axes=1)(lax.map(block, jnp.arange(blocks.count)))
+    found = blocks.join(lax.map(of_block, jnp.arange(blocks.count))).T
     defined = (np.array(sizes) < classes.counted.count) & classes.usable & directions.usable
-    return jnp.where(defined[:, None] & keep[None], found, jnp.nan)
-
-
-def _search_space(directions: Directions, classes: Classes) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:
-    """Vectors and a bias such that xᵢ·xⱼ + biasⱼ orders the j as the cosine does.
-
-    Where all rows point nearly the same way, their cosines round to a few values near 1. The distances of
-    the unit vectors give the same order, and keep their digits once the mean is removed.
-    """
-    unit, counted = lax.stop_gradient(directions.unit), classes.counted
-    mean = divide(unit.sum(axis=0), counted.count.astype(unit.dtype))
-    narrow = (jnp.sum(mean * mean) > 0.9) & ~directions.zero.any()
-    x = unit - jnp.where(narrow, mean, 0)[None]
-    return x, jnp.where(counted.mask, jnp.where(narrow, -jnp.sum(x * x, axis=1) / 2, 0), -jnp.inf)
+    return jnp.where(defined[:, None] & classes.counted.mask[None], found, jnp.nan)
 
 
 def _entropy(labels: Array, classes: int, dtype: np.dtype) -> Float[Array, " samples"]:

@@ -8,23 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine.bank import Bank
-from jaxsim._engine.comparison import sides_of
-from jaxsim._engine.cross import factored
-from jaxsim._engine.job import Job, Task, all_pairs, as_matrix, sizes_of
-from jaxsim._engine.limits import check_limit
-from jaxsim._engine.plan import make_plan
-from jaxsim._engine.run import pair_sums
-from jaxsim._engine.sharding import local_rows, on_devices, unsharded
+from jaxsim._engine import Task, as_matrix, local_rows, on_devices, pair_sums, unsharded
 from jaxsim._inputs.checks import gather_inputs, pair_inputs
 from jaxsim._inputs.layers import layer_sets
-from jaxsim._inputs.rows import Inputs, Reduce, Rows
-from jaxsim._measures.bounds import Envelope, envelope_of, numerical_rank, participation
+from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._limits import check_limit
+from jaxsim._measures.bounds import Envelope, envelope_of, participation
 from jaxsim._measures.bures import NBS
-from jaxsim._measures.cka import CKA, SqrtCKA
+from jaxsim._measures.cka import CKA
+from jaxsim._measures.sqrt_cka import SqrtCKA
 from jaxsim._results import pytree
 
 
@@ -72,7 +67,7 @@ def discrepancy(
     """The `envelope` of every pair of layers, and how differently CKA and NBS order them.
 
     Without `b` the set meets itself, and the orderings take distinct pairs only. Costs `pairwise` by "cka",
-    "nbs" and "sqrt_cka", and an SVD of each layer.
+    "nbs" and "sqrt_cka".
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> float(discrepancy([x, x[:, :6], x[:, :1]]).kendall_tau)
@@ -92,26 +87,17 @@ def _envelopes(inputs: Inputs, task: Task) -> Envelope:
         measures = CKA(), NBS(), SqrtCKA()
         sums = [pair_sums(rows, measure, devices, task) for measure in measures]
         cka, nbs, sqrt_cka = (measure.score(own) for measure, own in zip(measures, sums, strict=True))
-        ranks, sizes = _ranks(lax.stop_gradient(rows), devices, task), sizes_of(rows)
-        i, j = all_pairs(sizes).T
-        ratios = participation(sums[0].x) * participation(sums[0].y)
-        found = jax.tree.map(devices.agree, envelope_of(cka, nbs, sqrt_cka, (ranks[0][i], ranks[-1][j]), ratios))
+        ranks, ratios = (sums[2].x.own, sums[2].y.own), participation(sums[0].x) * participation(sums[0].y)
+        found = jax.tree.map(devices.agree, envelope_of(cka, nbs, sqrt_cka, ranks, ratios))
         if task.single:
             return jax.tree.map(lambda values: values[0], found)
-        x, y = jnp.meshgrid(devices.agree(ranks[0]), devices.agree(ranks[-1]), indexing="ij")
-        return jax.tree.map(lambda values: as_matrix(values, sizes), found)._replace(rank_x=x, rank_y=y)
+        found = jax.tree.map(lambda values: as_matrix(values, rows.sizes), found)
+        if len(rows.sizes) == 2:
+            return found
+        x, y = jnp.meshgrid(*[jnp.diagonal(found.rank_x)] * 2, indexing="ij")  # a mirror image swaps its ranks
+        return found._replace(rank_x=x, rank_y=y)
 
     return on_devices(body, inputs, None)
-
-
-def _ranks(rows: Rows, devices: Devices, task: Task) -> list[Int[Array, " layers"]]:
-    def of_bank(bank: Bank) -> Array:
-        s = bank.in_turn(lambda layer: jnp.linalg.svdvals(layer.triangle()))
-        return numerical_rank(s, jnp.sqrt(jnp.sum(s * s, axis=1) + bank.counted.count * bank.offset))
-
-    job = Job.of(rows, devices, 1, task.memory_limit)
-    sides = sides_of(rows, devices, make_plan(job, SqrtCKA()))
-    return [factored(side, job).collect(of_bank) for side in sides]
 
 
 @partial(jax.jit, static_argnums=2)

@@ -8,18 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsim._classes.neighbours import chance_entropy, entropies
-from jaxsim._classes.scatter import Classes, Directions, fisher, separation
+from jaxsim._analysis.labels.neighbours import chance_entropy, entropies
+from jaxsim._analysis.labels.scatter import Classes, fisher, separation
 from jaxsim._devices import Devices
-from jaxsim._engine.bank import Counted, pad_to, pick
-from jaxsim._engine.job import Task, sizes_of, widths_of
-from jaxsim._engine.plan import buckets_of
-from jaxsim._engine.run import pair_sums
-from jaxsim._engine.sharding import local_rows, on_devices, unsharded
-from jaxsim._engine.side import in_order, parts_in
+from jaxsim._engine import Task, local_rows, map_layers, on_devices, pair_sums, unsharded
 from jaxsim._inputs.labels import Labels
 from jaxsim._inputs.rows import Inputs
-from jaxsim._linalg.basics import loop
+from jaxsim._linalg.neighbours import Directions
 from jaxsim._measures.bounds import participation
 from jaxsim._measures.cka import CKA
 
@@ -32,19 +27,9 @@ class Neighbourhoods(NamedTuple):
 
 
 def _over_layers(f: Callable[[Array, Classes], Any], inputs: Inputs, labels: Labels, raw: bool) -> tuple[Any, Classes]:
-    (parts,), keep = inputs.rows(keep_offset=raw)
-    n, widths = parts[0].shape[1], widths_of(parts)
-    classes, buckets = Classes.of(labels, Counted(keep, n, Devices())), buckets_of(widths, 2 * n * n, n)
-
-    def of_bucket(bucket: tuple[int, ...]) -> Any:
-        own, width = parts_in(parts, bucket), max(widths[i] for i in bucket)
-
-        def of_layer(i: Array) -> Any:
-            return f(pick(own, i, lambda x: pad_to(x.astype(inputs.dtype), width)), classes)
-
-        return loop(of_layer, jnp.arange(len(bucket)))
-
-    return in_order([of_bucket(bucket) for bucket in buckets], sum(buckets, ())), classes
+    rows = inputs.rows(keep_offset=raw)
+    classes = Classes.of(labels, rows.counted(Devices()))
+    return map_layers(lambda z: f(z, classes), rows), classes
 
 
 @jax.jit
@@ -78,7 +63,7 @@ def neighbourhoods(inputs: Inputs, labels: Labels, sizes: tuple[int, ...]) -> Ne
 def participation_ratios(inputs: Inputs) -> Float[Array, " layers"]:
     def body(inputs: Inputs, devices: Devices) -> Array:
         rows, devices = local_rows(inputs, devices)
-        layers = pair_sums(rows, CKA(), devices, Task(tuple((i, i) for i in range(sizes_of(rows)[0])))).x
-        return devices.agree(jnp.where(layers.square > 0, jnp.maximum(participation(layers), 1), jnp.nan))
+        layers = pair_sums(rows, CKA(), devices, Task(tuple((i, i) for i in range(rows.sizes[0])))).x
+        return devices.agree(jnp.where(layers.own > 0, jnp.maximum(participation(layers), 1), jnp.nan))
 
     return on_devices(body, inputs, None)

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim._classes.layers import cosine_separations, fisher_ratios, neighbourhoods, participation_ratios
-from jaxsim._engine.job import Task
-from jaxsim._engine.run import scores
+from jaxsim._analysis.labels.layers import cosine_separations, fisher_ratios, neighbourhoods, participation_ratios
+from jaxsim._engine import Task, scores
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.labels import as_labels, as_sizes
 from jaxsim._inputs.layers import layer_sets

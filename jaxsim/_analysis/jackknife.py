@@ -9,12 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine.job import Task
-from jaxsim._engine.residual import unit_layers
-from jaxsim._engine.run import pair_sums
-from jaxsim._engine.sharding import unsharded
-from jaxsim._inputs.rows import Inputs, Rows
+from jaxsim._engine import Task, pair_sums, unsharded
+from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, gram, matmul, root
+from jaxsim._measures.base import Measure
 from jaxsim._measures.cka import CKA, DebiasedCKA, u_offsets, unbiased_core
 
 Units = Float[Array, "units positions features"]
@@ -81,16 +79,16 @@ class _LeaveOneOut(NamedTuple):
     squares: tuple[Array, Array]
 
 
-def _leave_one_out(inputs: Inputs, measure: CKA) -> _LeaveOneOut:
+def _leave_one_out(inputs: Inputs, measure: Measure) -> _LeaveOneOut:
     rows = inputs.rows()
-    x, y = (z.reshape(inputs.sequences, -1, z.shape[1]) for z in unit_layers(rows, Devices()))
+    x, y = (z.reshape(inputs.sequences, -1, z.shape[1]) for z in rows.unit_pair(Devices()))
     keep = jnp.ones(x.shape[:2], bool) if rows.keep is None else rows.keep.reshape(x.shape[:2])
 
     def direct(keep: Array) -> Array:
-        return measure.score(pair_sums(Rows(rows.sides, keep.ravel()), measure, Devices(), Task()))[0]
+        return measure.score(pair_sums(rows._replace(keep=keep.ravel()), measure, Devices(), Task()))[0]
 
     (xy, lost), (xx, lost_x), (yy, lost_y) = (
-        _core_and_losses(*z, keep, measure.unbiased) for z in ((x, y), (x, x), (y, y))
+        _core_and_losses(*z, keep, isinstance(measure, DebiasedCKA)) for z in ((x, y), (x, x), (y, y))
     )
     shares = jnp.stack([divide(lost_x, xx), divide(lost_y, yy)])
     growth = jnp.expm1(-jnp.log1p(-shares).sum(axis=0) / 2)
@@ -145,7 +143,8 @@ def _variance_from_pairs(found: _LeaveOneOut) -> Float[Array, ""]:
     keep = found.keep[chosen] & (slots < used)[:, None]
 
     def kernel_rows(z: Units, square: Array, unit: Array) -> Array:
-        offsets = u_offsets(jnp.sum(z * z, axis=2).ravel(), found.keep.sum()).reshape(units, positions)[chosen]
+        norms = jnp.sum(z * z, axis=2)
+        offsets = u_offsets(norms[chosen], norms.sum(), found.keep.sum())
         k = matmul(z[chosen[unit]], z[chosen].reshape(-1, z.shape[2]).T)
         return (k + offsets[unit][:, None] + offsets.reshape(1, -1)) * divide(1, root(square))
 

@@ -12,14 +12,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine.comparison import Comparison
-from jaxsim._engine.job import Task, as_matrix, sizes_of
-from jaxsim._engine.limits import DEFAULT_LIMIT
-from jaxsim._engine.sharding import unsharded
+from jaxsim._engine import Comparison, Task, as_matrix, unsharded
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, eps
 from jaxsim._measures.base import Measure
+from jaxsim._measures.guards import differentiable
 from jaxsim._results import pytree
 from jaxsim._warn import warn
 
@@ -99,23 +97,20 @@ def permuted_scores(
     """The observed scores, then one matrix for each key. All take the same path, so that ties are ties."""
 
     def body(inputs: Inputs, measure: Measure, keys: Array) -> Array:
-        rows = inputs.rows()
-        work = Comparison(rows, measure, Devices(), Task(None, memory_limit), repeats=len(keys) + 1)
-        keep = work.sides[0].counted.mask
+        rows = differentiable(inputs.rows(keep_offset=not measure.centred), measure)
+        work = Comparison.of(rows, measure, Devices(), Task(None, memory_limit), repeats=len(keys) + 1)
+        keep, batch = work.counted.mask, work.orders_at_once
 
         def score(draw: tuple[Array, Array]) -> Array:
             order = shuffled(keys[draw[0]], keep.reshape(inputs.sequences, -1))
             return measure.score(work.sums(jnp.where(draw[1], order, jnp.arange(len(keep), dtype=jnp.int32))))
 
-        budget = (memory_limit or DEFAULT_LIMIT) // work.job.itemsize
-        batch = (budget if work.job.accelerator else min(budget, 2**20)) // work.plan.entries
-        batch = min(batch, 64) if work.plan.measure.vectorises else 1
         # Whole batches only: a remainder would be compiled a second time.
-        index = np.arange(-(-(len(keys) + 1) // max(batch, 1)) * max(batch, 1))
+        index = np.arange(-(-(len(keys) + 1) // batch) * batch)
         scores = lax.map(
             score, (np.clip(index - 1, 0, len(keys) - 1), index > 0), batch_size=batch if batch > 1 else None
         )
-        return as_matrix(scores[: len(keys) + 1], sizes_of(rows))
+        return as_matrix(scores[: len(keys) + 1], rows.sizes)
 
     return unsharded(body, inputs, measure, keys)
 

@@ -1,0 +1,34 @@
+"""Chooses among the plans that the routes offer. Nothing here touches an array."""
+
+from jaxsim._engine import cross, samples, tiles
+from jaxsim._engine.job import Job
+from jaxsim._engine.route import Plan
+from jaxsim._limits import allowed, require, size_text
+from jaxsim._warn import warn
+
+_ROUTES = {"cross": cross.plans, "tiles": tiles.plans, "samples": samples.plans}
+
+
+def make_plan(job: Job, route: str | None = None) -> Plan:
+    """The cheapest plan within the user's limit; of equals, the first.
+
+    With no limit the budget is only an aim: a plan may take f times as much, if it is more than f times as fast.
+    """
+    plans = [plan for name, offered in _ROUTES.items() if route in (None, name) for plan in offered(job)]
+    limit = allowed(job.memory_limit, job.samples * job.columns * job.itemsize, job.hardware.ceiling)
+
+    def within(size: int) -> list[Plan]:
+        return [plan for plan in plans if plan.entries * job.itemsize <= size]
+
+    what = f"{job.measure.name} with {job.samples:,} samples and up to {job.widest:,} features a layer"
+    remedy = "Raise the memory_limit of jaxsim.pairwise (--memory-limit), or use fewer samples, features or layers."
+    require(min(plan.entries for plan in plans) * job.itemsize, limit, what, remedy)
+    fitting = within(job.memory_limit or job.hardware.ceiling) or within(limit)
+    plan = min(fitting, key=lambda plan: plan.cost * max(1, plan.entries / job.budget))
+    needed = (plan.entries + plan.storage.beyond) * job.itemsize
+    if job.memory_limit and needed > job.memory_limit:
+        warn(
+            f"The derivative of {what} keeps a few copies of the layers, and may take {size_text(needed)}, "
+            f"which is above memory_limit ({size_text(job.memory_limit)})."
+        )
+    return plan

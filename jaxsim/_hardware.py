@@ -1,0 +1,117 @@
+"""All that the library knows of a device, as one value. Nothing else asks which backend runs."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import jax
+from jax.core import Tracer
+from jax.lax import DotAlgorithmPreset
+
+_GIB = 2**30
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class Hardware:
+    """Static, so it is part of the key of every compiled program. There is one instance for each kind of device."""
+
+    budget: int
+    """The bytes of working memory to aim at, where the user gives no limit."""
+    ceiling: int
+    """The bytes beyond which no gain in speed is worth more memory."""
+    block: int
+    """The entries of a layer that are centred at once, where no centred copy is held."""
+    tile: int
+    """The edge of a Gram tile."""
+    strip: int
+    """The fewest rows of a tile that still make an efficient product."""
+    batch: int
+    """The entries of all the cross-covariances that go to a solver at once."""
+    batches: bool
+    """Whether one large operation is far faster than many small ones, and a copy of the layers is cheap."""
+    lapack: bool
+    """Whether pivoted QR and the tridiagonal form are at hand, and factorisations are cheap beside products."""
+    small_svd: int = 0
+    """The largest matrix whose SVD beats the polar iteration, without LAPACK."""
+    three_pass: DotAlgorithmPreset | None = None
+    """A fast product that keeps about 16 bits. None stands for full precision, here and below."""
+    one_pass: DotAlgorithmPreset | None = None
+    """The fastest product that keeps 11 bits or more."""
+
+
+CPU = Hardware(
+    budget=_GIB,  # small enough for a laptop; larger blocks are no faster
+    ceiling=8 * _GIB,
+    block=2**19,  # stays in the cache
+    tile=512,  # likewise
+    strip=128,
+    batch=2**23,  # LAPACK's threads spin after a call and slow the products down, so a solver gets long turns
+    batches=False,
+    lapack=True,
+)
+
+
+@cache
+def _accelerator(platform: str, gibibytes: int, fast_products: bool) -> Hardware:
+    """`gibibytes` is what JAX may allocate on the device."""
+    plain = Hardware(
+        budget=max(gibibytes * _GIB // 4, _GIB),  # the rest is for the inputs and the user's model
+        ceiling=max(gibibytes * _GIB // 2, _GIB),
+        block=2**25,  # takes far longer to read than a kernel takes to launch
+        tile=2048,  # gives each of an H100's 132 cores work, and still leaves a triangle to save
+        strip=256,
+        batch=2**26,  # a hundred pairs of width 768, or four of width 4,096: either fills the device
+        batches=True,
+        lapack=False,
+        small_svd=32 if platform == "gpu" else 0,  # CUDA batches the SVD up to this size
+    )
+    if not fast_products:
+        return plain
+    three = DotAlgorithmPreset.BF16_BF16_F32_X3
+    return replace(plain, three_pass=three, one_pass=DotAlgorithmPreset.TF32_TF32_F32 if platform == "gpu" else three)
+
+
+# For JAXSIM_HARDWARE: the three quarters of an 80 GiB H100 that JAX takes by default, and a TPU v5e.
+_NOMINAL_GIBIBYTES = {"gpu": 60, "tpu": 15}
+
+
+@cache
+def _named(name: str, fast_products: bool) -> Hardware:
+    if name not in ("cpu", *_NOMINAL_GIBIBYTES):
+        raise ValueError(f"JAXSIM_HARDWARE must be cpu, gpu or tpu, but is {name!r}.")
+    return CPU if name == "cpu" else _accelerator(name, _NOMINAL_GIBIBYTES[name], fast_products)
+
+
+@cache
+def of_device(device: Any, fast_products: bool) -> Hardware:
+    """`device` may also be the name of a platform, or None for JAX's first device."""
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform == "cpu":
+        return CPU
+    ampere_or_later = re.fullmatch(r"([89]|\d\d)\.\d+", getattr(device, "compute_capability", ""))
+    # In whole GiB, so that every host of a mesh makes the same plan.
+    gibibytes = round((device.memory_stats() or {}).get("bytes_limit", 0) / _GIB)
+    return _accelerator(
+        device.platform, gibibytes, fast_products and (device.platform == "tpu" or bool(ampere_or_later))
+    )
+
+
+def hardware_of(arrays: Iterable[Any]) -> Hardware:
+    """That of JAXSIM_HARDWARE, or else of the device that holds the arrays, or else of JAX's default device."""
+    config: Any = jax.config
+    fast_products = config.jax_default_matmul_precision not in ("highest", "float32", "F32_F32_F32")
+    if name := os.environ.get("JAXSIM_HARDWARE"):
+        return _named(name, fast_products)
+    for x in arrays:
+        if is_committed(x):
+            return of_device(next(iter(x.sharding.addressable_devices)), fast_products)
+    return of_device(config.jax_default_device, fast_products)
+
+
+def is_committed(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, Tracer) and x.committed

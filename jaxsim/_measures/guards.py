@@ -1,0 +1,72 @@
+"""What a measure's traits mean for its inputs: raw or shifted rows, a warning, and the derivatives it refuses."""
+
+import math
+from collections.abc import Hashable, Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxsim._inputs.arrays import is_traced
+from jaxsim._inputs.checks import gather_inputs
+from jaxsim._inputs.layers import Layers
+from jaxsim._inputs.rows import Inputs
+from jaxsim._measures.base import Measure
+from jaxsim._warn import warn
+
+
+def inputs_for(
+    measure: Measure, sets: list[Layers], mask: Any, reduce: str, feature_axis: int, axis_name: Hashable | None = None
+) -> Inputs:
+    inputs = gather_inputs(sets, mask, reduce, feature_axis, shift=measure.centred)
+    if measure.saturating:
+        shape = inputs.layout.samples(sets[0].shapes[0])
+        samples = math.prod(shape) * (1 if axis_name is None else lax.axis_size(axis_name))
+        if inputs.mask is not None and axis_name is None and not is_traced(inputs.mask):
+            rows = np.asarray(inputs.mask.reshape(shape[0], -1).sum(axis=1))
+            samples = int(np.count_nonzero(rows) if len(shape) == 1 else rows.sum() * samples // inputs.mask.size)
+        sides = [[(s.describe(i), inputs.layout.width(own)) for i, own in enumerate(s.shapes)] for s in sets]
+        warn_if_saturated(measure, sides, samples)
+    return inputs
+
+
+def warn_if_saturated(measure: Measure, sides: list[list[tuple[str, int]]], samples: int) -> None:
+    """`sides` holds each layer's description and width."""
+    layers: Iterable[tuple[str, int]] = (layer for k in measure.saturating for layer in sides[-k])
+    wide = list(dict.fromkeys(layer for layer in layers if layer[1] >= samples - 1))
+    if wide and samples >= measure.min_rows:
+        others = f" (as are {len(wide) - 1} more layers)" * (len(wide) > 1)
+        warn(
+            f"{wide[0][0]} is {wide[0][1]:,} wide, too wide for {samples:,} samples{others}: at full rank its "
+            f"{measure.name} is 1 with any data. Use several times as many samples as features, or fewer features, "
+            "or debiased_cka."
+        )
+
+
+def differentiable(tree: Any, measure: Measure) -> Any:
+    """The same arrays, which raise an error under a derivative that the measure does not have."""
+    return (
+        tree
+        if measure.derivatives > 1
+        else jax.tree.map(lambda x: _at_most(x, measure.derivatives, type(measure)), tree)
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _at_most(x: Array, left: int, kind: type[Measure]) -> Array:
+    return x
+
+
+@_at_most.defjvp
+def _at_most_jvp(left: int, kind: type[Measure], primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    if left > 0:
+        return _at_most(primals[0], left - 1, kind), tangents[0]
+    if kind.derivatives:
+        raise NotImplementedError(f"{kind.name} has first derivatives only; cka and nbs have second derivatives.")
+    raise NotImplementedError(
+        f"{kind.name} has no gradient. To log it inside a function that is differentiated, put its inputs through "
+        "jax.lax.stop_gradient."
+    )

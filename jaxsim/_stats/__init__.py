@@ -1,1 +1,0 @@
-"""Permutation tests, and what leaving out a sample changes."""
