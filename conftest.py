@@ -33,3 +33,9 @@ def _release_programs():
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """`plan("gpu")` runs that hardware's plans and solvers on whichever device is here."""
+    return lambda hardware: monkeypatch.setenv("JAXSIM_HARDWARE", hardware)

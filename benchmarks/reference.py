@@ -83,6 +83,29 @@ def procrustes_distance(x, y):
     return np.sqrt(max(np.sum(center(x) ** 2) + np.sum(center(y) ** 2) - 2 * fidelity(x, y), 0))
 
 
+def basis(x):
+    u, s, _ = np.linalg.svd(center(x), full_matrices=False)
+    return u[:, s > 1e-6 * s[0]]
+
+
+def cca(x, y, power=1):
+    return np.mean(np.linalg.svd(basis(x).T @ basis(y), compute_uv=False) ** power)
+
+
+def linear_r2(x, y):
+    x, y = center(x), center(y)
+    return 1 - np.sum((y - x @ np.linalg.lstsq(x, y, rcond=1e-6)[0]) ** 2) / np.sum(y**2)
+
+
+def neighbours(z, k):
+    distances = cosine_distances(z) + np.diag(np.full(len(z), np.inf))
+    return np.argsort(distances, axis=1, kind="stable")[:, :k]
+
+
+def mutual_knn(x, y, k=10):
+    return np.mean([len(set(p) & set(q)) for p, q in zip(neighbours(x, k), neighbours(y, k), strict=True)]) / k
+
+
 def nbs_gradient(x, y):
     """In x. Directions that hold only the rounding error of float32 inputs are left out."""
     x, y = center(x), center(y)
@@ -117,9 +140,7 @@ def cosine_separation(z, labels):
 
 
 def label_entropies(z, labels, k):
-    distances = cosine_distances(z) + np.diag(np.full(len(z), np.inf))
-    near = labels[np.argsort(distances, axis=1, kind="stable")[:, :k]]
-    shares = [np.unique(row, return_counts=True)[1] / k for row in near]
+    shares = [np.unique(row, return_counts=True)[1] / k for row in labels[neighbours(z, k)]]
     return np.array([-np.sum(p * np.log2(p)) for p in shares])
 
 

@@ -9,7 +9,7 @@ from data import MEASURES, close, normal, related, relative
 import jaxsim
 from jaxsim import gram, objectives
 from jaxsim._engine.job import Job
-from jaxsim._engine.plan import make_plan
+from jaxsim._engine.planner import make_plan
 from jaxsim._measures.cka import DebiasedCKA
 
 

@@ -10,7 +10,7 @@ import jaxsim
 from benchmarks import reference
 from jaxsim import objectives
 from jaxsim._engine.job import Job, Task
-from jaxsim._engine.plan import make_plan
+from jaxsim._engine.planner import make_plan
 from jaxsim._engine.run import scores
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import layer_sets

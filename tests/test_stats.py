@@ -6,7 +6,7 @@ from data import MEASURES, close, normal, related
 from benchmarks import calibration, reference
 from benchmarks.activations import synthetic
 from jaxsim import stats
-from jaxsim._stats.permutation import shuffled
+from jaxsim._analysis.permutation import shuffled
 
 KEY = jax.random.key(0)
 X, Y = related(30, (5, 40))

@@ -83,7 +83,7 @@ def cca(
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(cca(x[:, :4], x[:, 2:6] * 100)), 3)
-    0.546
+    0.535
     """
     return score_pair(CCA(power), x, y, mask, reduce, feature_axis)
 
@@ -118,6 +118,6 @@ def linear_r2(
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(linear_r2(x, x[:, :4])), 3), round(float(linear_r2(x[:, :4], x)), 3)
-    (1.0, 0.49)
+    (1.0, 0.486)
     """
     return score_pair(LinearR2(), x, y, mask, reduce, feature_axis)

@@ -1,0 +1,49 @@
+"""The measures that the contract covers: all in the registry. A measure's own traits say what is expected of it."""
+
+import dataclasses
+
+import pytest
+
+import jaxsim
+from benchmarks import reference
+from jaxsim._measures.registry import MEASURES
+
+ignore_saturation = pytest.mark.filterwarnings("ignore:.* too wide for")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+
+    @property
+    def traits(self):
+        return MEASURES[self.name]()
+
+    @property
+    def function(self):
+        return getattr(jaxsim, self.name)
+
+    @property
+    def reference(self):
+        return getattr(reference, self.name)
+
+    def matrix(self, a, b):
+        return reference.matrix(self.reference, a, b)
+
+
+def _cases(where):
+    return [Case(name) for name in MEASURES if where(Case(name).traits)]
+
+
+def each_measure(where=lambda traits: True):
+    return pytest.mark.parametrize("case", _cases(where), ids=lambda case: case.name)
+
+
+def each_family(where=lambda traits: True):
+    """Every measure too, but all after the first of a source file are `slow`."""
+    seen, parameters = set(), []
+    for case in _cases(where):
+        family = type(case.traits).__module__
+        parameters.append(pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (family in seen)))
+        seen.add(family)
+    return pytest.mark.parametrize("case", parameters)

@@ -1,0 +1,58 @@
+"""Every measure has the derivatives that it declares, and refuses the others by name."""
+
+import jax
+import numpy as np
+import pytest
+from cases import each_family, each_measure, ignore_saturation
+from data import close, related
+from differences import check_first_derivatives, check_second_derivatives
+
+from jaxsim import objectives
+
+pytestmark = ignore_saturation
+
+
+@each_family(lambda traits: traits.derivatives > 0)
+def test_both_modes_under_every_transformation(case, x64):
+    check_first_derivatives(case.function, 9, (4, 6) if len(case.traits.saturating) == 2 else (4, 12))
+
+
+@pytest.mark.slow
+@each_measure(lambda traits: traits.derivatives > 0)
+def test_under_an_accelerators_plan(case, plan, x64):
+    plan("gpu")
+    check_first_derivatives(case.function, 12, (5, 3))
+
+
+@each_family(lambda traits: traits.derivatives > 1)
+def test_second_derivatives(case, x64):
+    check_second_derivatives(case.function, 9, (4, 12))
+
+
+@each_measure(lambda traits: traits.derivatives < 2)
+def test_a_derivative_that_it_lacks_is_refused(case):
+    beyond, message = [(jax.grad, "no gradient"), (jax.hessian, "first derivatives only")][case.traits.derivatives]
+    with pytest.raises(NotImplementedError, match=f"{case.name} has {message}"):
+        jax.eval_shape(beyond(case.function), *related(16, (3, 3)))
+
+
+@each_family(lambda traits: traits.derivatives > 0)
+def test_as_a_loss(case):
+    """Dead units, low rank, a collapsed layer and padding that holds NaN all leave the gradient finite."""
+    (x, y), mask = related(24, (8, 8)), np.arange(24) % 4 > 0
+    f = jax.jit(jax.value_and_grad(lambda x: objectives.alignment_loss([x], [y], measure=case.name, mask=mask)))
+    value, gradient = f(np.where(mask[:, None], x, np.nan))
+    if case.traits.as_loss() == case.traits:
+        expected = case.reference(x[mask], y[mask])
+        close(value, expected if case.traits.distance else 1 - expected)
+    assert np.isfinite(gradient).all() and gradient[mask].all() and not gradient[~mask].any()
+    for student in (y, x * np.float32(np.arange(8) % 2)[None], x[:, :1] @ y[:1], np.ones_like(x)):
+        assert all(np.isfinite(found).all() for found in f(student))
+
+
+@each_measure(lambda traits: traits.derivatives == 0)
+def test_without_a_gradient_it_is_no_loss(case):
+    layers = related(16, (3, 3))
+    for loss, sets in ((objectives.alignment_loss, [layers, layers]), (objectives.redundancy_loss, [layers])):
+        with pytest.raises(ValueError, match=f"{case.name} has no gradient"):
+            loss(*sets, measure=case.name)

@@ -1,0 +1,122 @@
+"""What every measure owes for one pair of layers."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import each_family, each_measure, ignore_saturation
+from data import close, normal, related, rotation
+
+import jaxsim
+from jaxsim._measures.registry import builtin_name, options_of
+
+pytestmark = ignore_saturation
+X = normal(64, 16)
+Y = X + normal(64, 16, seed=1)
+ALL = np.ones(64, bool)
+CHANGES = {
+    "translation": lambda x: x + 3 * normal(1, x.shape[1], seed=2),
+    "rotation": lambda x: x @ rotation(x.shape[1]),
+    "scale": lambda x: x * (1 + abs(x[0, 0] + x[1, 1])),
+    "row scale": lambda x: x * np.linspace(0.2, 5, len(x))[:, None],
+    "linear map": lambda x: x @ (rotation(x.shape[1]) * np.linspace(0.2, 5, x.shape[1])[None]),
+}
+
+
+def score(case, x, y, mask=ALL):
+    """Always with a mask, so that the tests of a measure share one compiled program."""
+    return case.function(x, y, mask=mask)
+
+
+@each_measure()
+def test_it_is_exported_and_has_a_reference(case):
+    assert case.name in jaxsim.__all__ and builtin_name(case.function) == case.name and case.traits.title
+    for function in (case.function, case.reference):
+        parameters = inspect.signature(function).parameters
+        assert all(parameters[o.name].default == o.default for o in options_of(type(case.traits)))
+
+
+@each_measure()
+def test_value_and_symmetry(case):
+    assert score(case, X, Y).dtype == np.float32
+    close(score(case, X, Y), case.reference(X, Y))
+    close(score(case, Y, X), case.reference(Y, X))
+    assert np.isclose(case.reference(X, Y), case.reference(Y, X), rtol=1e-9) == case.traits.symmetric
+
+
+@each_measure()
+def test_exactly_the_declared_invariances(case):
+    for name, change in CHANGES.items():
+        x, y = change(X), change(Y)
+        close(score(case, x, y), case.reference(x, y))
+        assert np.isclose(case.reference(x, y), case.reference(X, Y), rtol=1e-6) == (name in case.traits.invariances)
+    if "padding" in case.traits.invariances:
+        close(score(case, X * (np.arange(16) < 9)[None], Y), case.reference(X[:, :9], Y))
+
+
+@each_measure()
+def test_range_and_diagonal(case):
+    low, high = case.traits.range
+    for seed in range(10):
+        x = normal(64, 16, seed=seed)
+        assert all(low <= score(case, x, y) <= high for y in (x, -x, x @ rotation(16, seed), Y))
+        if case.traits.diagonal is not None:
+            close(score(case, x, x), case.traits.diagonal)
+
+
+@each_measure()
+def test_extreme_scales(case):
+    for scale in (1e-25, 1e-7, 1e4, 1e25):
+        close(score(case, X * scale, Y * scale) / case.reference(X * scale, Y * scale), 1)
+        if "scale" in case.traits.invariances:
+            close(score(case, X * scale, Y / scale), case.reference(X, Y))
+
+
+@each_measure(lambda traits: traits.centred)
+def test_an_offset_costs_no_digits(case):
+    for offset in (30, 100, 1e5):
+        close(score(case, X + offset, Y - offset), case.reference(X + offset, Y - offset))
+    close(score(case, X.astype(np.float64) + 1e9, Y), case.reference(X, Y))
+
+
+@each_measure()
+def test_masked_rows_are_deleted_whatever_they_hold(case):
+    mask = np.arange(64) % 3 > 0
+    x, y = np.where(mask[:, None], X, np.nan), np.where(mask[:, None], Y.astype(np.float64), 1e300)
+    with np.errstate(all="raise"):
+        close(score(case, x, y, mask * 0.5), case.reference(X[mask], Y[mask]))
+
+
+@each_measure()
+def test_undefined_is_nan(case):
+    for bad in (np.nan, np.inf):
+        broken = np.where(np.eye(64, 16, 15), np.float32(bad), Y)
+        assert np.isnan(score(case, X, broken)) and np.isnan(score(case, broken, X))
+    fewest = case.traits.min_rows
+    defined = [not np.isnan(score(case, X, Y, np.arange(64) < rows)) for rows in range(fewest + 1)]
+    assert defined == [False] * fewest + [True]
+    constant = np.broadcast_to(X[0] + 0.1, X.shape)
+    for pair in ((constant, Y), (Y, constant)):  # it has no shape, but it has a size
+        close(score(case, *pair), np.nan if "scale" in case.traits.invariances else case.reference(*pair), nan=True)
+
+
+@each_family()
+def test_wide_against_narrow_under_jit_and_vmap(case):
+    x, y, z = related(20, (50, 7, 7))
+    values = jax.jit(jax.vmap(case.function, (0, None)))(np.stack([y, z]), x)
+    close(values, [case.reference(y, x), case.reference(z, x)])
+
+
+@each_family()
+def test_narrow_dtypes_are_computed_in_float32(case):
+    x, y = X.astype(jnp.bfloat16), (Y * 20).astype(np.int8)
+    assert case.function(x, y).dtype == np.float32
+    close(case.function(x, y), case.reference(x, y))
+
+
+@each_family()
+def test_float64_is_kept(case, x64):
+    x, y = related(30, (5, 40), dtype=np.float64)
+    close(case.function(x, y), case.reference(x, y), 1e-14, 1e-14)

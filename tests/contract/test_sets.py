@@ -1,0 +1,116 @@
+"""What every measure owes for sets of layers: in memory under each plan, streamed, sharded and permuted."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+from cases import each_family, each_measure, ignore_saturation
+from data import close, related
+
+import jaxsim
+from jaxsim import stats, streaming
+from jaxsim._analysis.permutation import shuffled
+from jaxsim._measures.base import CovarianceMeasure
+from jaxsim._streaming.scores import estimator_of
+
+pytestmark = ignore_saturation
+LAYERS = related(256, (6, 10, 9, 10, 7))
+A, B = LAYERS[:3], LAYERS[3:]
+MASK = (np.arange(256) >= 64) & (np.arange(256) % 5 > 0)  # the first of four devices holds only padding
+
+
+def check_one_set(case):
+    """A narrow layer, one wider than the samples, one that is padded; then a constant one and one with NaN."""
+    good = related(70, (6, 150, 9))
+    result = np.asarray(jaxsim.pairwise([*good, np.ones_like(good[0]), good[0] * np.nan], measure=case.name))
+    expected = case.matrix(good, good)
+    if case.traits.diagonal is not None:
+        assert np.all(np.diag(result)[:3] == case.traits.diagonal)
+        np.fill_diagonal(expected, case.traits.diagonal)
+    close(result[:3, :3], expected)
+    assert np.array_equal(result, result.T, equal_nan=True) == case.traits.symmetric
+    for undefined in (3, 4) if "scale" in case.traits.invariances else (4,):
+        assert np.isnan(result[undefined]).all() and np.isnan(result[:, undefined]).all()
+
+
+def check_two_sets(case):
+    a, b = related(37, (50, 3000, 5)), related(37, (12, 12), seed=1)
+    close(jaxsim.pairwise(a, b, measure=case.name), case.matrix(a, b))
+
+
+@each_measure()
+def test_one_set(case, plan):
+    plan("cpu")
+    check_one_set(case)
+
+
+@each_family()
+def test_two_sets_under_an_accelerators_plan(case, plan):
+    plan("gpu")
+    check_two_sets(case)
+
+
+@pytest.mark.slow
+@each_measure()
+@pytest.mark.parametrize("hardware, check", [("cpu", check_two_sets), ("gpu", check_one_set), ("tpu", check_two_sets)])
+def test_the_other_plans(case, hardware, check, plan):
+    plan(hardware)
+    check(case)
+
+
+def streamed(*sets):
+    parts = np.s_[:1], np.s_[1:32], np.s_[32:64], np.s_[64:96]
+    return streaming.accumulate({k: [x[p] for x in s] for k, s in zip("ab", sets, strict=False)} for p in parts)
+
+
+@each_measure()
+def test_a_stream_gives_it_or_says_why_not(case):
+    if estimator_of(case.traits) == "exact":
+        close(streaming.compute(streamed(A, B), measure=case.name), case.matrix(*([x[:96] for x in s] for s in (A, B))))
+    else:
+        with pytest.raises(ValueError, match=f"{case.name} needs (all samples at once|estimator='minibatch')"):
+            streaming.compute(streamed(A, B), measure=case.name)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@each_family(lambda traits: estimator_of(traits) == "exact")
+def test_a_streamed_set_against_itself(case, hardware, plan):
+    plan(hardware)
+    expected = case.matrix(*[[x[:96] for x in A]] * 2)
+    if case.traits.diagonal is not None:
+        np.fill_diagonal(expected, case.traits.diagonal)
+    close(streaming.compute(streamed(A), measure=case.name), expected)
+
+
+@pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
+@pytest.mark.parametrize(
+    "kind, hardware", [("Explicit", "cpu"), pytest.param("Auto", "gpu", marks=pytest.mark.slow)], ids=str
+)
+@each_family()
+def test_sharded(case, kind, hardware, plan):
+    plan(hardware)
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType[kind],))
+    arguments = jax.device_put((A, B, MASK), jax.NamedSharding(mesh, jax.P("data")))
+    f = jax.jit(lambda a, b, mask: jaxsim.pairwise(a, b, measure=case.name, mask=mask))
+    compiled = f.lower(*arguments).compile()
+    close(compiled(*arguments), case.matrix([x[MASK] for x in A], [y[MASK] for y in B]))
+    if isinstance(case.traits, CovarianceMeasure):  # no layer is gathered
+        for shape in re.findall(r"= f32\[([\d,]+)\]\S* all-gather", compiled.as_text()):
+            assert math.prod(map(int, shape.split(","))) < A[0].size
+
+
+@each_family()
+def test_the_null_is_that_of_recomputing_each_permutation(case):
+    (x, y), key = related(30, (5, 12)), jax.random.key(0)
+    orders = np.asarray(jax.vmap(shuffled, (0, None))(jax.random.split(key, 19), np.ones((30, 1), bool)))
+    value, null = case.reference(x, y), np.array([case.reference(x, y[order]) for order in orders])
+    if np.ptp(null) < 1e-12:
+        p, calibrated = 1, 0
+    elif case.traits.distance:
+        p, calibrated = 1 / 20, 1 - value / np.quantile(null, 0.05)
+    else:
+        p, calibrated = 1 / 20, (value - np.quantile(null, 0.95)) / (1 - np.quantile(null, 0.95))
+    test = stats.permutation_test(x, y, key=key, measure=case.name, permutations=19)
+    close(test, [value, null.mean(), null.std(), p, calibrated])
