@@ -117,6 +117,19 @@ def nbs_gradient(x, y):
     return (b @ left @ right @ vt[i] - values.sum() * x / np.sum(x * x)) / norms
 
 
+def subgradient_excess(gradient, x, y):
+    """How far a gradient of NBS in x is from being valid, where NBS has a kink.
+
+    The fidelity's subgradients are the G = YQ with ‖Q‖₂ ≤ 1 and ⟨G, X⟩ = ‖XᵀY‖*. Q is read through a ridge of
+    1e-3 of Y's largest singular value, so the rounding error of G may not exceed that in any direction.
+    """
+    x, y, value = center(x), center(y), fidelity(x, y)
+    g = np.asarray(gradient, np.float64) * np.linalg.norm(x) * np.linalg.norm(y) + value * x / np.sum(x * x)
+    u, s, _ = np.linalg.svd(y, full_matrices=False)
+    q = np.vstack([u.T @ g / np.hypot(s, 1e-3 * s[0])[:, None], (g - u @ (u.T @ g)) / (1e-3 * s[0])])
+    return max(np.linalg.norm(q, 2) - 1, abs(np.sum(g * x) / value - 1))
+
+
 def matrix(f, a, b):
     return np.array([[f(x, y) for y in b] for x in a])
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.core import Tracer
@@ -87,10 +87,7 @@ def _named(name: str, fast_products: bool) -> Hardware:
 
 
 @cache
-def of_device(device: Any, fast_products: bool) -> Hardware:
-    """`device` may also be the name of a platform, or None for JAX's first device."""
-    if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+def _of_device(device: Any, fast_products: bool) -> Hardware:
     if device.platform == "cpu":
         return CPU
     ampere_or_later = re.fullmatch(r"([89]|\d\d)\.\d+", getattr(device, "compute_capability", ""))
@@ -103,14 +100,23 @@ def of_device(device: Any, fast_products: bool) -> Hardware:
 
 def hardware_of(arrays: Iterable[Any]) -> Hardware:
     """That of JAXSIM_HARDWARE, or else of the device that holds the arrays, or else of JAX's default device."""
-    config: Any = jax.config
-    fast_products = config.jax_default_matmul_precision not in ("highest", "float32", "F32_F32_F32")
+    fast_products = cast(Any, jax.config).jax_default_matmul_precision not in ("highest", "float32", "F32_F32_F32")
     if name := os.environ.get("JAXSIM_HARDWARE"):
         return _named(name, fast_products)
     for x in arrays:
         if is_committed(x):
-            return of_device(next(iter(x.sharding.addressable_devices)), fast_products)
-    return of_device(config.jax_default_device, fast_products)
+            return _of_device(next(iter(x.sharding.addressable_devices)), fast_products)
+    return _of_device(default_device(), fast_products)
+
+
+def default_device() -> Any:
+    chosen = cast(Any, jax.config).jax_default_device
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def has_gpu(number: int) -> bool:
+    """Whether JAX runs on the card that CUDA knows by this number."""
+    return any(device.platform == "gpu" and device.local_hardware_id == number for device in jax.local_devices())
 
 
 def is_committed(x: Any) -> bool:

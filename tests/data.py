@@ -1,9 +1,7 @@
 """Seeded inputs for the tests."""
 
+import jax
 import numpy as np
-
-SIMILARITIES = ["cka", "debiased_cka", "rbf_cka", "sqrt_cka", "cka_chance", "nbs"]
-MEASURES = [*SIMILARITIES, "shape_distance", "procrustes_distance"]
 
 
 def normal(*shape, seed=0):
@@ -28,3 +26,7 @@ def relative(actual, expected):
 def close(actual, expected, atol=3e-6, rtol=3e-6, nan=False):
     assert np.shape(actual) == np.shape(expected) or np.ndim(expected) == 0
     np.testing.assert_allclose(np.asarray(actual, np.float64), expected, atol=atol, rtol=rtol, equal_nan=nan)
+
+
+def shapes(n, widths):
+    return [jax.ShapeDtypeStruct((n, d), np.float32) for d in widths]

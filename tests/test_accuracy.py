@@ -8,7 +8,8 @@ from data import close, normal, relative, rotation
 import jaxsim
 from benchmarks import reference
 from benchmarks.activations import synthetic
-from jaxsim._linalg import axes, nuclear
+from jaxsim import streaming
+from jaxsim._linalg import nuclear
 
 
 def hard_sets(n, d=256):
@@ -60,18 +61,13 @@ def test_a_rotated_copy_is_at_distance_zero(n):
     assert relative(reference.center(y) @ np.asarray(jaxsim.align(x, y)), reference.center(x)) < 1e-5
 
 
-@pytest.mark.parametrize("n", [200, 600])
-def test_the_routines_that_only_accelerators_run(n):
-    x, y = (reference.center(z) / np.linalg.norm(reference.center(z)) for z in synthetic(n, [256, 256]))
+def test_the_streamed_gradient_is_as_accurate_as_the_direct_one():
+    x, y = synthetic(600, [256, 256])
 
-    @jax.jit
-    def run(x, y):
-        def factor(z):
-            return axes.eigen_row_space(z) if n < 256 else (z @ (v := axes.eigen_axes(z.T @ z)), v)
+    def streamed(x):
+        state = streaming.init([x], [y])
+        for part in np.s_[:200], np.s_[200:]:
+            state = streaming.update(state, [x[part]], [y[part]])
+        return streaming.compute(state, measure="nbs").values[0, 0]
 
-        (a, v), (b, _) = factor(x), factor(y)
-        return nuclear.by_embedding((a.T @ b)[None])[0], b @ nuclear.polar(b.T @ a) @ v.T
-
-    value, gradient = run(x, y)
-    close(value, reference.nbs(x, y), 3e-5, 0)
-    assert relative(gradient - value * x, reference.nbs_gradient(x, y)) < 2e-3
+    assert relative(jax.jit(jax.grad(streamed))(x), reference.nbs_gradient(x, y)) < 2e-4

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import MEASURES, close, normal, related, relative
+from data import close, normal, related, relative
+from differences import check_first_derivatives, check_second_derivatives
 
 import jaxsim
 from jaxsim import gram, objectives
 from jaxsim._engine.job import Job
 from jaxsim._engine.planner import make_plan
+from jaxsim._hardware import CPU
 from jaxsim._measures.cka import DebiasedCKA
 
 
@@ -25,8 +27,7 @@ def all_pairs(measure, **options):
     return f
 
 
-FUNCTIONS = {name: getattr(jaxsim, name) for name in MEASURES}
-FUNCTIONS |= {
+FUNCTIONS = {
     f"gram.{f.__name__}": on_kernels(f) for f in (gram.cka, gram.sqrt_cka, gram.fidelity, gram.nbs, gram.bures_distance)
 }
 FUNCTIONS |= {
@@ -40,63 +41,25 @@ FUNCTIONS |= {
 }
 
 
-def point_and_direction(n, widths):
-    return tuple(related(n, widths, dtype=float)), tuple(related(n, widths, seed=1, dtype=float))
-
-
-def difference(f, point, direction, h=1e-6):
-    up, down = (f(*(p + s * d for p, d in zip(point, direction, strict=True))) for s in (h, -h))
-    return jax.tree.map(lambda u, d: (np.asarray(u) - np.asarray(d)) / (2 * h), up, down)
-
-
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_both_modes_under_every_transformation(name, x64):
     """One side is narrower than the samples, and one wider."""
-    point, direction = point_and_direction(9, (4, 12))
-
-    def f(x, y):
-        step = jax.checkpoint(lambda total, x: (total + jax.vmap(FUNCTIONS[name], (0, None))(x, y).sum(), None))
-        return jax.lax.scan(step, 0.0, x[None, None])[0]
-
-    plain = jax.jit(FUNCTIONS[name])
-    slope = difference(plain, point, direction)
-    (value, forward), backward = jax.jit(lambda p, d: (jax.jvp(f, p, d), jax.grad(f, (0, 1))(*p)))(point, direction)
-    assert slope != 0
-    close(value, plain(*point), 1e-12, 1e-12)
-    close(forward, slope, 1e-7, 1e-6)
-    close(sum(np.vdot(g, d) for g, d in zip(backward, direction, strict=True)), slope, 1e-7, 1e-6)
+    check_first_derivatives(FUNCTIONS[name], 9, (4, 12))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name, n, widths",
+    "f, n, widths",
     [
-        ("cka", 9, (4, 12)),
-        ("debiased_cka", 60, (3, 4)),
-        ("nbs", 12, (3, 5)),
-        ("nbs", 6, (9, 11)),
-        ("nbs", 8, (3, 11)),
-        ("procrustes_distance", 6, (9, 11)),
-        ("gram.nbs", 6, (9, 11)),
+        (jaxsim.debiased_cka, 60, (3, 4)),
+        (jaxsim.nbs, 12, (3, 5)),
+        (jaxsim.nbs, 6, (9, 11)),
+        (jaxsim.procrustes_distance, 6, (9, 11)),
+        (FUNCTIONS["gram.nbs"], 6, (9, 11)),
     ],
 )
-def test_second_derivatives(name, n, widths, x64):
-    point, direction = point_and_direction(n, widths)
-    gradient = jax.grad(FUNCTIONS[name], (0, 1))
-
-    @jax.jit
-    def products(p, d):
-        along = jax.grad(lambda p: sum(jnp.vdot(g, v) for g, v in zip(gradient(*p), d, strict=True)))
-        return jax.jvp(gradient, p, d)[1], along(p)
-
-    expected = difference(jax.jit(gradient), point, direction)
-    for product in products(point, direction):
-        for found, wanted in zip(product, expected, strict=True):
-            assert relative(found, wanted) < 1e-6
-
-
-def test_sqrt_cka_refuses_a_second_derivative():
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        jax.eval_shape(jax.hessian(jaxsim.sqrt_cka), *related(9, (3, 3)))
+def test_second_derivatives_of_two_tall_or_two_wide_layers(f, n, widths, x64):
+    check_second_derivatives(f, n, widths)
 
 
 @pytest.mark.parametrize("widths", [(5, 8), (30, 40)])
@@ -108,7 +71,7 @@ def test_kernels_and_features_give_one_gradient(widths):
 @pytest.mark.filterwarnings("ignore:The derivative of")
 def test_small_tiles_give_the_same_gradient():
     x, y = related(90, (100, 120))
-    assert make_plan(Job(90, ((100,), (120,)), 1, 4, 1_400_000, derivative=True), DebiasedCKA()).rows < 90
+    assert make_plan(Job(DebiasedCKA(), CPU, 90, ((100,), (120,)), 1, 4, 1_400_000, derivative=True)).edge < 90
     gradients = [jax.jit(jax.grad(all_pairs("debiased_cka", memory_limit=limit)))(x, y) for limit in (None, 1_400_000)]
     assert relative(gradients[1], np.asarray(gradients[0])) < 1e-5
 

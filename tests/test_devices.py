@@ -1,6 +1,5 @@
 """Four CPU devices, and two processes, against one device."""
 
-import math
 import re
 import socket
 import subprocess
@@ -30,22 +29,11 @@ def sharded(tree, kind, shape=(4,)):
     return jax.device_put(tree, NamedSharding(mesh, P("data")))
 
 
-@pytest.mark.parametrize(
-    "name, kind",
-    [
-        *((name, AxisType.Explicit) for name in ("cka", "nbs", "rbf_cka")),
-        *((name, AxisType.Auto) for name in ("debiased_cka", "nbs", "sqrt_cka")),
-    ],
-)
-def test_pairwise_gathers_no_activations(name, kind):
-    arguments = sharded((A[:3], A[3:], MASK), kind)
-    compiled = jax.jit(lambda a, b, mask: jaxsim.pairwise(a, b, measure=name, mask=mask)).lower(*arguments).compile()
-    counted = [x[MASK] for x in A]
-    close(compiled(*arguments), reference.matrix(getattr(reference, name), counted[:3], counted[3:]))
-    for shape in re.findall(r"= f32\[([\d,]+)\]\S* all-gather", compiled.as_text()):
-        assert math.prod(map(int, shape.split(","))) < 256 * 6
-    if name == "nbs":  # 6 pairs on 4 devices: each solves 2
-        assert re.findall(r"= \(f32\[(\d+),10,10\].*lapack_sgesdd", compiled.as_text()) == ["2"]
+def test_the_pairs_are_dealt_out():
+    """6 pairs on 4 devices: each solves 2."""
+    f = jax.jit(lambda a, b: jaxsim.pairwise(a, b, measure="nbs"))
+    text = f.lower(*sharded((A[:3], A[3:]), AxisType.Auto)).compile().as_text()
+    assert re.findall(r"= \(f32\[(\d+),10,10\].*lapack_sgesdd", text) == ["2"]
 
 
 @each_mesh
@@ -59,6 +47,12 @@ def test_wide_layers_two_axes_and_pooling(kind):
         [[np.sum(x.sum((1, 2)) * y.sum((1, 2)))]],
         1e-3,
     )
+
+
+def test_a_layer_on_one_device_joins_layers_elsewhere():
+    x = jax.device_put(A[0], jax.devices()[1])
+    for y in (jax.device_put(A[1], jax.devices()[2]), sharded(A[1], AxisType.Auto)):
+        close(jaxsim.cka(x, y), reference.cka(*A[:2]))
 
 
 @each_mesh

@@ -109,7 +109,7 @@ def test_order(recwarn):
         (lambda: jaxsim.pairwise([]), ValueError, "no layers"),
         (lambda: jaxsim.pairwise({"u": None}), TypeError, "layer 'u' of a must be an array"),
         (lambda: jaxsim.pairwise({"u/v": X, "u": {"v": X}}), ValueError, "two layers named 'u/v'"),
-        (lambda: jaxsim.pairwise([X], measure="cca"), ValueError, "one of cka, debiased_cka"),
+        (lambda: jaxsim.pairwise([X], measure="kca"), ValueError, "one of .*cka, cka_chance"),
         (lambda: jaxsim.pairwise([X], method="svd"), TypeError, "cka has no option 'method'"),
         (lambda: jaxsim.pairwise([X], memory_limit="1GB"), TypeError, "number of bytes"),
         (lambda: jaxsim.pairwise([X], measure=jnp.add), ValueError, "must return a scalar"),

@@ -60,7 +60,7 @@ def test_redundancy_counts_a_collapsed_layer_as_one():
         (dict(pairs=[0, 1]), "pairs must list"),
         (dict(weights=[1, 2]), "one entry for each of the 1 pairs"),
         (dict(weights=[-1]), "not negative"),
-        (dict(measure="rbf_cka"), "measure must be one of"),
+        (dict(measure="kca"), "measure must be one of"),
     ],
 )
 def test_errors(options, message):

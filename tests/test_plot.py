@@ -66,4 +66,4 @@ def test_long_names_stay_distinct_and_leave_the_cells_their_room():
 def test_a_shorter_series_keeps_the_ticks():
     ax = plot.series(LayerSeries(np.ones(3), NAMES, "cka"))
     plot.series(LayerSeries(np.ones(2), NAMES[:2], "nbs"), ax=ax)
-    assert {*NAMES, "cka, nbs"} <= texts(ax.figure)
+    assert {*NAMES, "CKA, NBS"} <= texts(ax.figure)

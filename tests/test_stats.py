@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from data import MEASURES, close, normal, related
+from data import close, normal, related
 
 from benchmarks import calibration, reference
 from benchmarks.activations import synthetic
@@ -16,20 +16,6 @@ MASK = np.arange(4) < (np.arange(20) % 5)[:, None]
 
 def orders(keep, count):
     return np.asarray(jax.vmap(shuffled, (0, None))(jax.random.split(KEY, count), keep))
-
-
-@pytest.mark.parametrize("name", MEASURES)
-def test_the_null_is_that_of_recomputing_each_permutation(name):
-    f = getattr(reference, name)
-    null = np.array([f(X, Y[order]) for order in orders(np.ones((30, 1), bool), 19)])
-    test = stats.permutation_test(X, Y, key=KEY, measure=name, permutations=19)
-    if name == "cka_chance":
-        p, calibrated = 1, 0
-    elif "distance" in name:
-        p, calibrated = 1 / 20, 1 - f(X, Y) / np.quantile(null, 0.05)
-    else:
-        p, calibrated = 1 / 20, (f(X, Y) - np.quantile(null, 0.95)) / (1 - np.quantile(null, 0.95))
-    close(test, [f(X, Y), null.mean(), null.std(), p, calibrated], 2e-5)
 
 
 def test_many_rows_under_a_tight_limit_with_a_mask():

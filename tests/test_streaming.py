@@ -24,16 +24,10 @@ def stream(a, b=None, cuts=(32, 64), **options):
     return streaming.accumulate((dict(a=[x[p] for x in a], b=b and [y[p] for y in b]) for p in parts), **options)
 
 
-@pytest.mark.parametrize("name", ["cka", "cka_chance", "sqrt_cka", "nbs", "shape_distance", "procrustes_distance"])
-def test_exact_equals_one_batch(name):
+def test_exact_equals_one_batch_however_it_is_cut():
     state = stream(A, B, cuts=(1, 2, 32, 64))
     assert state.count == 66
-    close(streaming.compute(state, measure=name), reference.matrix(getattr(reference, name), A, B), 1e-5)
-
-
-@pytest.mark.parametrize("name", ["cka", "nbs", "sqrt_cka"])
-def test_a_set_against_itself(name):
-    close(streaming.compute(stream(A), measure=name), reference.matrix(getattr(reference, name), A, A), 1e-5)
+    close(streaming.compute(state, measure="nbs"), reference.matrix(reference.nbs, A, B), 1e-5)
 
 
 @pytest.mark.parametrize("b", [B, None])

@@ -16,7 +16,7 @@ from jaxsim._linalg.svd import svd
 
 @dataclass(frozen=True)
 class Layer:
-    """This device's rows of a layer, zero where not counted: centred and of order 1, unless the measure wants them raw."""
+    """This device's rows of a layer, zero where not counted: centred and of order 1, or raw if the measure asks."""
 
     read: Callable[[Cut, Cut], Float[Array, "rows columns"]]
     rows: Blocks

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from jaxsim._hardware import default_device, has_gpu, is_committed
 from jaxsim._warn import warn
 
 AnyArray = jax.Array | np.ndarray
@@ -49,6 +50,23 @@ def as_array(x: Any, name: str) -> AnyArray:
     if x.ndim == 0 or 0 in x.shape:
         raise ValueError(f"{name} has shape {x.shape}; it needs at least one sample and one feature.")
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
+def as_activations(x: Any, name: str) -> AnyArray:
+    """`as_array`, but a PyTorch tensor on a GPU stays off the host, and a half type stays as it is."""
+    if getattr(x, "is_cuda", False) and x.is_floating_point() and x.element_size() in (2, 4) and has_gpu(x.get_device()):
+        # A copy on the card, and a wait for it: PyTorch may overwrite the tensor while JAX's work is still queued.
+        with jax.ensure_compile_time_eval():
+            borrowed = jnp.from_dlpack(x.detach().contiguous())
+            x = jax.device_put(borrowed, default_device(), may_alias=False).block_until_ready()
+    return as_array(x, name)
+
+
+def side_by_side(tree: Any) -> Any:
+    """Arrays that one program can take. If they are tied to different devices, those on one alone are set free."""
+    if len({frozenset(x.sharding.device_set) for x in jax.tree.leaves(tree) if is_committed(x)}) < 2:
+        return tree
+    return jax.tree.map(lambda x: np.asarray(x) if is_committed(x) and len(x.devices()) == 1 else x, tree)
 
 
 def as_mask(mask: Any) -> AnyArray | None:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxsim._hardware import hardware_of
-from jaxsim._inputs.arrays import AnyArray, as_mask, loses_digits
+from jaxsim._inputs.arrays import AnyArray, as_mask, loses_digits, side_by_side
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.offsets import without_offsets
 from jaxsim._inputs.rows import Inputs, Layout, Shape
@@ -17,9 +17,9 @@ from jaxsim._inputs.rows import Inputs, Layout, Shape
 
 def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int) -> Inputs:
     """Check the layers against each other and the options."""
-    layout, sides = Layout(reduce, feature_axis), tuple(s.arrays for s in sets)
-    mask, hardware = _check(sets, as_mask(mask), layout), hardware_of(chain(*sides))
-    return Inputs(sides, mask, tuple(s.axis for s in sets), layout, hardware)
+    layout = Layout(reduce, feature_axis)
+    sides, mask = side_by_side((tuple(s.arrays for s in sets), _check(sets, as_mask(mask), layout)))
+    return Inputs(sides, mask, tuple(s.axis for s in sets), layout, hardware_of(chain(*sides)))
 
 
 def gather_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int, *, shift: bool = True) -> Inputs:
@@ -27,7 +27,9 @@ def gather_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int,
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
     if shift:
         return without_offsets(inputs)[0]
-    return replace(inputs, sides=jax.tree.map(lambda x: x.astype(np.float32) if loses_digits(x) else x, inputs.sides))
+    with np.errstate(over="ignore"):  # padding may hold anything
+        sides = jax.tree.map(lambda x: x.astype(np.float32) if loses_digits(x) else x, inputs.sides)
+    return replace(inputs, sides=sides)
 
 
 def pair_inputs(

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim._inputs.arrays import AnyArray, as_array, compute_dtype, loses_digits
+from jaxsim._inputs.arrays import AnyArray, as_activations, compute_dtype, loses_digits, side_by_side
 
 
 def as_features(x: Any) -> AnyArray:
-    x = as_array(x, "x")
+    x = as_activations(x, "x")
     x = x[:, None] if x.ndim == 1 else x
     dtype = compute_dtype(x)
     return (x - x[..., :1, :].astype(np.float64) if loses_digits(x) else x).astype(dtype)
@@ -16,7 +16,7 @@ def as_features(x: Any) -> AnyArray:
 
 def as_kernels(center: bool, **named: Any) -> list[AnyArray]:
     """Square matrices of one size whose leading axes broadcast. Wide host arrays are centred before narrowing."""
-    kernels = {name: as_array(k, name) for name, k in named.items()}
+    kernels = dict(zip(named, side_by_side([as_activations(k, name) for name, k in named.items()]), strict=True))
     for name, k in kernels.items():
         if k.ndim < 2 or k.shape[-1] != k.shape[-2]:
             raise ValueError(

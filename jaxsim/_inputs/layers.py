@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim._inputs.arrays import AnyArray, as_array
+from jaxsim._inputs.arrays import AnyArray, as_activations
 from jaxsim._warn import warn
 
 
@@ -54,7 +54,7 @@ class Layers:
 
 
 def one_layer(x: Any, name: str) -> Layers:
-    return Layers((name,), (as_array(x, name),), label=name)
+    return Layers((name,), (as_activations(x, name),), label=name)
 
 
 def is_layer_set(x: Any) -> bool:
@@ -78,7 +78,7 @@ def _layer_set(layers: Any, argument: str, axis: int | None) -> Layers:
             f"{argument} must be a list, tuple or mapping of layers, but is a {type(layers).__name__}. {remedy}."
         )
     if not is_layer_set(layers):
-        stack = as_array(layers, argument)
+        stack = as_activations(layers, argument)
         if axis is None:
             raise TypeError(
                 f"{argument} must be a list, tuple or mapping of layers, but is one array of shape "
@@ -93,7 +93,7 @@ def _layer_set(layers: Any, argument: str, axis: int | None) -> Layers:
     names, arrays, lost = zip(*found, strict=True)
     if len(set(names)) < len(names):
         raise ValueError(f"{argument} has two layers named {Counter(names).most_common(1)[0][0]!r}; rename one.")
-    arrays = tuple(as_array(x, label.format(name)) for name, x in zip(names, arrays, strict=True))
+    arrays = tuple(as_activations(x, label.format(name)) for name, x in zip(names, arrays, strict=True))
     return Layers(names, arrays, None, label, any(lost))
 
 

@@ -5,7 +5,6 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from cases import each_family, each_measure, ignore_saturation
 from data import close, normal, related, rotation
 
@@ -33,9 +32,9 @@ def score(case, x, y, mask=ALL):
 @each_measure()
 def test_it_is_exported_and_has_a_reference(case):
     assert case.name in jaxsim.__all__ and builtin_name(case.function) == case.name and case.traits.title
-    for function in (case.function, case.reference):
-        parameters = inspect.signature(function).parameters
-        assert all(parameters[o.name].default == o.default for o in options_of(type(case.traits)))
+    public, plain = (inspect.signature(function).parameters for function in (case.function, case.reference))
+    for option in options_of(type(case.traits)):  # a reference has no use for the choice of a solver
+        assert public[option.name].default == plain.get(option.name, option).default == option.default
 
 
 @each_measure()

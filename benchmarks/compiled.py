@@ -1,0 +1,135 @@
+"""Compiles the main jobs for an H100 or a TPU v5e, with no device, and fails if one misses its targets.
+
+It needs `jax[cuda12]` or `jax[tpu]`, each in an environment of its own, and no network.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+import jaxsim
+from benchmarks.programs import CHIPS, work_of
+from jaxsim._hardware import CPU, hardware_of
+
+
+@dataclass
+class Job:
+    f: object
+    layers: tuple
+    samples: int
+    width: int = 768
+    limit: int | None = None
+    """The bytes that it may take; by default, the budget of the chip."""
+    products_only: bool = True
+    """Whether it must do without `eigh` and SVD."""
+    branches: bool = False
+    seconds: float | None = None
+    """The most that its products may take on an H100."""
+    compiles_within: tuple | None = None
+    """Another job, and how many times as long as that this one may take to compile for a TPU."""
+
+
+def pairs(measure, **options):
+    return lambda a, b: jaxsim.pairwise(a, b, measure=measure, **options)
+
+
+def gradient(loss):
+    return lambda a, b: jax.value_and_grad(loss)(*a, *b)
+
+
+def product_and_qr(a, b):
+    return jnp.linalg.qr(jnp.matmul(a[0].T, b[0], precision="highest"))
+
+
+def streamed(a, b):
+    return jaxsim.streaming.compute(jaxsim.streaming.update(jaxsim.streaming.init(a, b), a, b), measure="nbs")
+
+
+loss = partial(Job, layers=(1, 1), samples=4096, limit=CPU.budget)
+JOBS = {
+    "cka": Job(pairs("cka"), (13, 13), 2048),
+    "nbs-polar": Job(pairs("nbs", method="polar"), (13, 7), 2048),
+    "nbs": Job(pairs("nbs"), (13, 7), 2048, compiles_within=("nbs-polar", 1.5)),
+    "nbs-few-samples": Job(pairs("nbs"), (13, 7), 256),
+    "nbs-stream": Job(streamed, (4, 4), 2048, branches=True),
+    "product-and-qr": loss(product_and_qr),
+    "nbs-gradient": loss(gradient(jaxsim.objectives.nbs_loss), compiles_within=("product-and-qr", 5)),
+    "cka-gradient": loss(gradient(jaxsim.objectives.cka_loss)),
+    "distance-gradient": loss(gradient(jaxsim.procrustes_distance), samples=256, branches=True),
+    "cka-large": Job(pairs("cka"), (32, 32), 8192, 4096, seconds=0.09),
+    "nbs-large": Job(pairs("nbs"), (32, 32), 8192, 4096, seconds=25),
+    "cka-large-1gib": Job(pairs("cka", memory_limit=2**30), (32, 32), 8192, 4096, 2**30, branches=True),
+    "nbs-large-2gib": Job(pairs("nbs", memory_limit=2**31), (32, 32), 8192, 4096, 2**31, branches=True),
+    "cca": Job(pairs("cca"), (13, 7), 2048, products_only=False),
+    "mutual_knn": Job(pairs("mutual_knn"), (13, 7), 2048),
+}
+
+
+def compile_job(job, chip, device):
+    layer = jax.ShapeDtypeStruct((job.samples, job.width), jnp.float32, sharding=jax.sharding.SingleDeviceSharding(device))
+    traced = jax.jit(job.f).trace(*([layer] * count for count in job.layers))
+    lowered, start = traced.lower(), time.process_time()
+    compiled = lowered.compile()
+    return {
+        "compile_cpu_s": time.process_time() - start,
+        "memory_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "branches": compiled.as_text().count(" conditional("),
+        **work_of(traced.jaxpr.jaxpr, chip),
+    }
+
+
+def misses(job, row, rows, chip):
+    if row["memory_bytes"] > (job.limit or hardware_of([]).budget):
+        yield "takes more memory than its limit"
+    if job.products_only and any(name.startswith(("eigh", "svd")) for name in row["solvers"]):
+        yield "calls eigh or SVD"
+    if chip == "h100" and row["branches"] and not job.branches:
+        yield "has branches"
+    if chip == "h100" and job.seconds and row["calculated_products_s"] > job.seconds:
+        yield f"has more than {job.seconds} s of products"
+    other, times = job.compiles_within or (None, None)
+    if chip == "tpu" and other in rows and row["compile_cpu_s"] > times * rows[other]["compile_cpu_s"]:
+        yield f"takes over {times} times as long to compile as {other}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compiled", description=__doc__)
+    parser.add_argument("chip", choices=CHIPS)
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)} (default: all)")
+    parser.add_argument("--json", type=Path)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.jobs) - set(JOBS):
+        parser.error(f"unknown jobs: {', '.join(unknown)}")
+
+    chip, rows, failed = CHIPS[arguments.chip], {}, False
+    os.environ.update(chip.environment)
+    jax.config.update("jax_platforms", "cpu")
+    device = chip.device()
+    print(f"Compiled for {chip.name} by JAX {jax.__version__}. Nothing ran: the products are calculated at peak rates.")
+    print(f"{'':20}{'compile':>10}{'memory':>12}{'branches':>10}{'products':>12}  solver calls")
+    for name in arguments.jobs or JOBS:
+        row = rows[name] = compile_job(JOBS[name], chip, device)
+        solvers = ", ".join(f"{calls} x {solver}" for solver, calls in row["solvers"].items())
+        print(
+            f"{name:20}{row['compile_cpu_s']:8.1f} s{row['memory_bytes'] / 2**20:8.0f} MiB{row['branches']:10}"
+            f"{row['calculated_products_s']:10.3g} s  {solvers}",
+            flush=True,
+        )
+        for miss in misses(JOBS[name], row, rows, arguments.chip):
+            print(f"    MISSED: it {miss}")
+            failed = True
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"chip": chip.name, "jobs": rows}, indent=1) + "\n")
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,92 @@
+"""The planner: its choice of route, and the compiled memory against the limit."""
+
+import jax
+import numpy as np
+import pytest
+from data import normal, shapes
+
+import jaxsim
+from jaxsim import objectives
+from jaxsim._engine.cross import CrossPlan
+from jaxsim._engine.job import Job
+from jaxsim._engine.planner import make_plan
+from jaxsim._engine.tiles import TilePlan
+from jaxsim._hardware import hardware_of
+from jaxsim._measures.registry import resolve
+
+
+def planned(name, n, d, layers, **options):
+    return make_plan(Job(resolve(name, {}), hardware_of([]), n, ((d,) * layers,) * 2, layers**2, **options))
+
+
+def test_the_route_follows_the_shapes():
+    assert type(planned("cka", 2048, 768, 13)) is type(planned("cka", 32, 200_000, 1)) is TilePlan
+    assert type(planned("cka", 32_768, 768, 13)) is type(planned("cka", 100_000, 16, 1)) is CrossPlan
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "gpu", "tpu"])
+@pytest.mark.parametrize("d", [4096, 6144, 8192])
+def test_wide_models_keep_their_large_blocks(hardware, d, plan):
+    plan(hardware)
+    assert planned("nbs", 4 * d, d, 1).rows >= 1024 and planned("nbs", 2 * d, d, 32).rows >= 1024
+
+
+def test_a_loss_leaves_the_devices_memory_to_the_model(plan):
+    plan("gpu")
+    assert planned("cka", 8192, 768, 4, derivative=True).entries * 4 < 2 << 30
+
+
+def working_memory(f, *arguments):
+    return jax.jit(f).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    "name, n, widths, mebibytes",
+    [
+        ("debiased_cka", 4096, [768] * 6, 16),
+        ("cka", 200_000, [256] * 4, 16),
+        ("cka", 256, [100_000, 30_000, 512], 16),
+        ("nbs", 512, [768] * 8, 64),
+        ("nbs", 50_000, [256] * 4, 16),
+        ("nbs", 2048, [256] * 10, 128),
+        ("sqrt_cka", 50_000, [256] * 3, 16),
+        ("rbf_cka", 1024, [64] * 12, 64),
+        ("cca", 20_000, [256] * 3, 16),
+        ("mutual_knn", 20_000, [64] * 2, 128),
+    ],
+)
+def test_memory_stays_under_the_limit(name, n, widths, mebibytes):
+    def f(a, b, mask):
+        return jaxsim.pairwise(a, b, measure=name, mask=mask, memory_limit=mebibytes << 20)
+
+    assert working_memory(f, shapes(n, widths), shapes(n, widths), np.ones(n, bool)) <= mebibytes << 20
+
+
+@pytest.mark.parametrize(
+    "name, n, d, layers, mebibytes",
+    [("debiased_cka", 2048, 256, 6, 192), ("nbs", 256, 256, 12, 64), ("cka", 4096, 64, 8, 128)],
+)
+def test_the_backward_pass_stays_under_the_limit(name, n, d, layers, mebibytes):
+    options = dict(measure=name, memory_limit=mebibytes << 20)
+    pairs = [(i, j) for i in range(layers) for j in range(layers)]
+
+    def total(a, b):
+        return jaxsim.pairwise(a, b, **options).values.sum()
+
+    def loss(a, b):
+        return objectives.alignment_loss(a, b, pairs=pairs, **options)
+
+    for f in (total, loss):
+        assert working_memory(jax.grad(f, (0, 1)), *[shapes(n, [d] * layers)] * 2) <= mebibytes << 20
+
+
+def test_a_gradient_larger_than_the_limit_is_reported():
+    with pytest.warns(UserWarning, match="keeps a few copies of the layers"):
+        jax.eval_shape(jax.grad(lambda a: objectives.redundancy_loss(a, memory_limit=2**24)), shapes(4096, [256] * 8))
+
+
+def test_a_job_that_cannot_fit_is_refused_while_tracing():
+    with pytest.raises(ValueError, match="needs about .* but memory_limit allows 1.0 MiB"):
+        jax.eval_shape(lambda a: jaxsim.pairwise(a, measure="nbs", memory_limit=2**20), shapes(4096, [4096] * 2))
+    with pytest.raises(ValueError, match="rbf_cka with 200,000 samples"):
+        jaxsim.rbf_cka(normal(200_000, 2), normal(200_000, 2))

@@ -1,0 +1,97 @@
+"""Measures with traits that no built-in one has. The engine may take no shortcut that they do not declare."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import close, related
+
+import jaxsim
+from benchmarks import reference
+from jaxsim import streaming
+from jaxsim._linalg.basics import divide, matmul, root, sum_squares
+from jaxsim._measures.base import CovarianceMeasure, Prepared, SampleMeasure
+from jaxsim._measures.registry import MEASURES
+
+LAYERS = related(20, (5, 30, 4, 5))
+
+
+@dataclass(frozen=True)
+class BestUnit(CovarianceMeasure):
+    """The mean over the units of x of the best correlation with a unit of y. It sees rotation and padding."""
+
+    name = title = "best_unit"
+    invariances = {"translation", "scale"}
+    symmetric = False
+    maps = (0, 1)
+
+    def prepare(self, layer, facts):
+        return Prepared(jnp.diag(divide(1, root(jnp.diagonal(layer.covariance())))))
+
+    def compare(self, cross, pairs, solver):
+        return cross.max(axis=2).mean(axis=1)
+
+    def finish(self, sums):
+        return sums.core, sums.x.trace * sums.y.trace > 0
+
+    @staticmethod
+    def reference(x, y):
+        return np.corrcoef(x.T, y.T)[: x.shape[1], x.shape[1] :].max(axis=1).mean()
+
+
+@dataclass(frozen=True)
+class ByWidth(CovarianceMeasure):
+    """CKA's core over the true widths, in the layers' own units, with no known diagonal."""
+
+    name = title = "by_width"
+    invariances = {"translation", "rotation", "padding"}
+
+    def prepare(self, layer, facts):
+        return Prepared(own=facts.scale**2 / facts.width / facts.samples)
+
+    def compare(self, cross, pairs, solver):
+        return sum_squares(cross) * pairs.x.own * pairs.y.own
+
+    def finish(self, sums):
+        return sums.core, sums.core > 0
+
+    @staticmethod
+    def reference(x, y):
+        return np.mean((reference.center(x).T @ reference.center(y) / len(x)) ** 2)
+
+
+@dataclass(frozen=True)
+class Louder(SampleMeasure):
+    """The share of the samples whose raw mean is higher in x than in y."""
+
+    name = title = "louder"
+    invariances = set()
+    symmetric = False
+
+    def describe(self, x, counted):
+        return matmul(x, jnp.ones(x.shape[1])) / x.shape[1]
+
+    def match(self, x, y, counted):
+        return jnp.sum(x > y)
+
+    def memory(self, rows, samples):
+        return rows, rows
+
+    def finish(self, sums):
+        return sums.core / sums.samples, sums.core >= 0
+
+    @staticmethod
+    def reference(x, y):
+        return np.mean(x.mean(axis=1) > y.mean(axis=1))
+
+
+@pytest.mark.parametrize("hardware", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [BestUnit, ByWidth, Louder])
+def test_a_set_against_itself(kind, hardware, plan, monkeypatch):
+    plan(hardware)
+    monkeypatch.setitem(MEASURES, kind.name, kind)
+    expected = reference.matrix(kind.reference, LAYERS, LAYERS)
+    close(jaxsim.pairwise(LAYERS, measure=kind.name), expected)
+    if issubclass(kind, CovarianceMeasure):
+        close(streaming.compute(streaming.accumulate([dict(a=LAYERS)]), measure=kind.name), expected)
