@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import time
@@ -12,17 +13,20 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax  # noqa: E402
 
 import jaxsim  # noqa: E402
-from benchmarks import accuracy, scaling, speed  # noqa: E402
-from benchmarks.harness import ON_CPU, Bench, line, seconds  # noqa: E402
+from benchmarks import accuracy, precision, scaling, speed  # noqa: E402
+from benchmarks.harness import ON_CPU, Bench, OutOfTime, line, seconds  # noqa: E402
 
 SECTIONS = {
     f.__name__: f
     for f in (
-        *(speed.cka, speed.nbs, speed.losses, scaling.methods, scaling.presets, speed.wide, speed.tall),
-        *(speed.neighbours, speed.permutations, speed.latency, scaling.growth, scaling.streaming),
-        *(scaling.sweep, accuracy.accuracy),
+        *(precision.precision, speed.nbs, speed.losses, speed.cka, speed.large, scaling.methods, speed.wide),
+        *(speed.tall, speed.neighbours, speed.permutations, speed.latency, scaling.growth, scaling.streaming),
+        *(scaling.compilation, scaling.sweep, accuracy.accuracy),
     )
 }
+
+
+ON_REQUEST = {"compilation", "sweep", "accuracy"} | ({"precision", "large", "methods"} if ON_CPU else set())
 
 
 def product_rate(size):
@@ -32,7 +36,7 @@ def product_rate(size):
 
 
 def main():
-    usual = [name for name in SECTIONS if name not in (("methods", "presets") if ON_CPU else ("sweep",))][:-1]
+    usual = [name for name in SECTIONS if name not in ON_REQUEST]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: {', '.join(usual)})")
     parser.add_argument("--activations", nargs="+", default=[], metavar="FILE", help="one or two sets of layers")
@@ -41,26 +45,32 @@ def main():
     parser.add_argument(
         "--minutes",
         type=float,
-        default=None if ON_CPU else 6.5,
-        help="start no section after this (default: 6.5 on an accelerator)",
+        default=None if ON_CPU else 7,
+        help="start no row after this (default: 7 on an accelerator)",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(unknown)}")
 
-    start, bench = (time.monotonic(), Bench([jaxsim.io.load(path) for path in arguments.activations], arguments.quick))
-    bench.rate = product_rate(bench.size(2048 if ON_CPU else 8192))
+    deadline = time.monotonic() + 60 * (arguments.minutes or math.inf)
     device = f"{os.cpu_count()} CPU cores, {platform.machine()}" if ON_CPU else jax.devices()[0].device_kind
-    record = {"device": device, "jax": jax.__version__, "product_rate": bench.rate, "rows": bench.rows, "not_run": []}
+    record = {"device": device, "jax": jax.__version__, "rows": [], "not_run": list(arguments.sections or usual)}
+
+    def keep(row):
+        record["rows"].append(row)
+        arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+
+    bench = Bench([jaxsim.io.load(path) for path in arguments.activations], arguments.quick, keep, deadline)
+    record["product_rate"] = bench.rate = product_rate(bench.size(2048 if ON_CPU else 8192))
     print(f"{device}, JAX {jax.__version__}, float32 products at {bench.rate / 1e9:.0f} GFLOP/s\n")
     print(line("", "time", "compile", "memory", "error", "of rate"))
-    for bench.section in arguments.sections or usual:
-        if arguments.minutes and time.monotonic() - start > 60 * arguments.minutes:
-            print(f"{bench.section}: not run, out of time")
-            record["not_run"].append(bench.section)
-        else:
+    try:
+        for bench.section in list(record["not_run"]):
             SECTIONS[bench.section](bench)
-        arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+            record["not_run"].remove(bench.section)
+    except OutOfTime:
+        print(f"Out of time. Not finished: {', '.join(record['not_run'])}")
+    arguments.json.write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

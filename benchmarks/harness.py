@@ -1,7 +1,8 @@
 """Times jaxsim and its peers in turn, and keeps the rows."""
 
+import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -10,6 +11,10 @@ import jaxsim
 from benchmarks.activations import synthetic
 
 ON_CPU = jax.default_backend() == "cpu"
+
+
+class OutOfTime(Exception):
+    pass
 
 
 @dataclass
@@ -42,7 +47,9 @@ def seconds(functions, rounds):
 class Bench:
     files: list
     quick: bool
-    rows: list = field(default_factory=list)
+    keep: object
+    """Called with each row, so that a run that is cut short leaves what it found."""
+    deadline: float = np.inf
     rate: float = np.nan
     section: str = ""
 
@@ -80,10 +87,10 @@ class Bench:
             {"name": peer.name, "seconds": s * peer.times, "ratio": s * peer.times / own, "target": peer.target}
             for (peer, _), s in zip(ready, others, strict=True)
         ]
-        return self.add(**row, left_out=left_out)
+        self.add(**row, left_out=left_out)
 
     def add(self, **row):
-        self.rows.append({"section": self.section, **row})
+        self.keep({"section": self.section, **row})
         formats = {
             "seconds": lambda s: f"{s * 1e3:.4g} ms",
             "compile_s": lambda s: f"{s:.1f} s",
@@ -103,7 +110,9 @@ class Bench:
             )
         for name in row.get("left_out", ()):
             print(f"    {name}: left out, not installed")
-        return self.rows[-1]
+        sys.stdout.flush()
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
 
 
 def line(work, *cells):

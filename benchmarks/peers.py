@@ -40,6 +40,28 @@ def torch_gram_cka(a, b):
     return lambda: (kernels(a) @ kernels(b).T).cpu()
 
 
+def torch_debiased_cka(a, b):
+    """pytorch-cka's method, for a machine without it: batched Gram matrices, then one product for all pairs."""
+    import torch
+
+    def terms(stack):
+        k = torch.bmm(stack, stack.mT)
+        k.diagonal(dim1=1, dim2=2).zero_()
+        return k.flatten(1), k.sum(2)
+
+    def hsic(k, l, inner):
+        n, totals = k[1].shape[1], [side[1].sum(1, keepdim=True) for side in (k, l)]
+        return inner(k[0], l[0]) + inner(*totals) / (n - 1) / (n - 2) - 2 * inner(k[1], l[1]) / (n - 2)
+
+    def run():
+        k, l = terms(a), terms(b)
+        own = (hsic(side, side, torch.linalg.vecdot).sqrt() for side in (k, l))
+        return (hsic(k, l, torch.inner) / torch.outer(*own)).cpu()
+
+    a, b = map(torch.stack, tensors(a, b))
+    return run
+
+
 def numpy_cka(a, b):
     """Each layer is centred once, and its norm is cached."""
 

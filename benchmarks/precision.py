@@ -12,6 +12,8 @@ import jaxsim
 from benchmarks import reference, rounding
 from benchmarks.harness import ON_CPU
 
+# A third of what is promised, since a real card may round a little differently.
+BOUNDS = {"cka": 1e-5 / 3, "debiased_cka": 1e-5 / 3, "nbs": 3e-5 / 3, "nbs gradient": 5e-4 / 3, "nbs subgradient": 1e-4}
 PRESETS = {
     "gpu": ("F32_F32_F32", "BF16_BF16_F32_X6", "TF32_TF32_F32_X3", "BF16_BF16_F32_X3", "TF32_TF32_F32"),
     "tpu": ("BF16_BF16_F32_X6", "BF16_BF16_F32_X3"),

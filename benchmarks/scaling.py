@@ -2,21 +2,17 @@
 
 import time
 from functools import partial
-from unittest import mock
 
 import jax
 import numpy as np
-from jax import lax
 
 import jaxsim
 from benchmarks import reference
 from benchmarks.activations import synthetic
-from benchmarks.harness import ON_CPU, against, all_pairs, seconds
-from jaxsim._engine.job import Task
-from jaxsim._engine.run import scores
+from benchmarks.harness import ON_CPU, all_pairs, seconds
+from jaxsim._engine import Task, scores
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import layer_sets
-from jaxsim._linalg import basics
 from jaxsim._measures.cka import CKA
 
 
@@ -95,19 +91,15 @@ def methods(bench):
             bench.run(work, all_pairs("nbs", method=method), a, b, error=lambda v, e=expected: abs(float(v[0, 0]) - e))
 
 
-def presets(bench):
-    """What the three-pass products would gain and cost. The library itself always uses full float32."""
-    a, b = sets(bench.size(2048), bench.size(768), 7)
-    choices = lax.DotAlgorithmPreset
-    for precision in (basics.PRECISION, choices.TF32_TF32_F32_X3, choices.BF16_BF16_F32_X3):
-        for measure, options in (("cka", {}), ("nbs", {"method": "polar"})):
-            jax.clear_caches()
-            work = f"{measure}, 7 x 7, n = {len(a[0]):,}, {precision.name}"
-            with mock.patch.object(basics, "PRECISION", precision):
-                try:
-                    bench.run(
-                        work, all_pairs(measure, **options), a, b, error=against(getattr(reference, measure), a, b)
-                    )
-                except (ValueError, jax.errors.JaxRuntimeError) as error:
-                    bench.add(work=f"{work}: not on this device", reason=str(error))
-    jax.clear_caches()
+def compilation(bench):
+    def timed(work, f, *arguments):
+        start = time.perf_counter()
+        memory = jax.jit(f).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+        bench.add(work=work, compile_s=time.perf_counter() - start, memory_bytes=memory)
+
+    few, many = ([jax.ShapeDtypeStruct((512, 256), np.float32)] * bench.size(count) for count in (50, 300))
+    for layers in (few, many):
+        for measure in ("cka", "nbs"):
+            timed(f"{measure} of lists, {len(layers)} x {len(layers)}", all_pairs(measure), layers, layers)
+    state = jax.eval_shape(jaxsim.streaming.init, few, few)
+    timed(f"streaming.update, {len(few)} x {len(few)}", jaxsim.streaming.update, state, few, few)

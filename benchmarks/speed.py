@@ -21,13 +21,17 @@ def cpu_target(ratio):
     return ratio if ON_CPU else None
 
 
+def accelerator_target(ratio):
+    return None if ON_CPU else ratio
+
+
 def gram_operations(a, b):
     n = len(a[0])
     return n * n * (sum(x.shape[1] for x in a + b) + len(a) * len(b))
 
 
 def cka(bench):
-    for samples, target in [(128, None), (512, 1.2), (2048, 2)][bench.quick :]:  # 128 would shrink to 8
+    for samples, target in [(128, None), (512, 1.2), (2048, 2), *[(8192, None)] * (not ON_CPU)][bench.quick :]:  # 128 would shrink to 8
         a, b, notes = two_sets(bench, (13, 13), samples)
         others = [
             Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), cpu_target(target)),
@@ -38,8 +42,14 @@ def cka(bench):
                 169 / 2,
             ),
             Peer("PyTorch Gram matrices, plain CKA", partial(peers.torch_gram_cka, a, b)),
+            Peer(
+                "pytorch-cka's method, by hand",
+                partial(peers.torch_debiased_cka, a, b),
+                accelerator_target(3) if samples >= 2048 else None,
+            ),
         ]
-        notes |= dict(error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), peers=others)
+        notes |= dict(operations=gram_operations(a, b), peers=others)
+        notes["error"] = against(reference.debiased_cka, a, b) if samples <= 2048 else None
         bench.run(f"debiased CKA, 13 x 13, n = {len(a[0]):,}", all_pairs("debiased_cka"), a, b, **notes)
 
 
@@ -69,7 +79,7 @@ def tall(bench):
 def nbs(bench):
     for samples, target in ((512, 4), (2048, 1.5)):
         a, b, notes = two_sets(bench, (13, 7), samples)
-        others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b), target if ON_CPU else 10)]
+        others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b), target if ON_CPU else 30)]
         others += [Peer("rsatoolbox", partial(peers.rsatoolbox_nbs, a, b), 4)] * (samples == 512 and ON_CPU)
         notes |= dict(error=against(reference.nbs, a, b), operations=2 * 91 * len(a[0]) * min(a[0].shape) ** 2)
         bench.run(
@@ -77,9 +87,21 @@ def nbs(bench):
         )
 
 
+def large(bench):
+    """The width of a language model with 7 billion parameters."""
+    a, b = (synthetic(bench.size(8192), [bench.size(4096)] * 2, seed) for seed in (0, 1))
+    size = f"n = {len(a[0]):,}, d = {a[0].shape[1]:,}"
+    for name, layers, peer in (("cka", 32, peers.torch_gram_cka), ("nbs", 4, peers.torch_nbs)):
+        # PyTorch prepares each layer for CKA, and solves each pair for NBS.
+        times = layers if name == "cka" else layers**2
+        others = [Peer("PyTorch (1 x 1, scaled)", partial(peer, a[:1], b[:1]), times=times)]
+        copies = ([jax.device_put(side[i % 2]) for i in range(layers)] for side in (a, b))
+        bench.run(f"{name.upper()}, {layers} x {layers}, {size}", all_pairs(name), *copies, peers=others, rounds=1, data="synthetic")
+
+
 def losses(bench):
     (x,), (y,), notes = two_sets(bench, (1, 1), 256)
-    for name, target in (("cka", 1.3), ("nbs", 3)):
+    for name, target in (("cka", cpu_target(1.3)), ("nbs", 3 if ON_CPU else 5)):
         bench.run(
             f"{name.upper()} loss and gradient, {x.shape[0]} x {x.shape[1]}",
             jax.value_and_grad(getattr(jaxsim.objectives, f"{name}_loss")),
@@ -87,7 +109,7 @@ def losses(bench):
             y,
             error=lambda result, name=name: abs(1 - float(result[0]) - getattr(reference, name)(x, y)),
             operations=4 * len(x) * x.size,
-            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), cpu_target(target))],
+            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), target)],
             rounds=8,
             **notes,
         )

@@ -8,8 +8,8 @@ from data import close, normal, relative, rotation
 import jaxsim
 from benchmarks import reference
 from benchmarks.activations import synthetic
-from jaxsim import streaming
 from jaxsim._linalg import nuclear
+from jaxsim._linalg.precise import in_axes
 
 
 def hard_sets(n, d=256):
@@ -61,13 +61,8 @@ def test_a_rotated_copy_is_at_distance_zero(n):
     assert relative(reference.center(y) @ np.asarray(jaxsim.align(x, y)), reference.center(x)) < 1e-5
 
 
-def test_the_streamed_gradient_is_as_accurate_as_the_direct_one():
-    x, y = synthetic(600, [256, 256])
-
-    def streamed(x):
-        state = streaming.init([x], [y])
-        for part in np.s_[:200], np.s_[200:]:
-            state = streaming.update(state, [x[part]], [y[part]])
-        return streaming.compute(state, measure="nbs").values[0, 0]
-
-    assert relative(jax.jit(jax.grad(streamed))(x), reference.nbs_gradient(x, y)) < 2e-4
+def test_a_huge_product_keeps_its_small_entries_in_new_axes():
+    x, y = map(reference.center, synthetic(600, [256, 256]))
+    c, u, v = (np.float32(z) for z in (x.T @ y, *(np.linalg.svd(z)[2].T for z in (x, y))))
+    exact = u.T.astype(float) @ c @ v
+    assert relative(jax.jit(in_axes)(c, u, v)[128:, 128:], exact[128:, 128:]) < 2e-6

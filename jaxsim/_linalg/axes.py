@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxsim._hardware import Hardware
 from jaxsim._linalg.basics import divide, eps, matmul, root, sum_squares
+from jaxsim._linalg.svd import pseudo_inverse
 
 
 def _plain_qr(x: Float[Array, "i j"]) -> tuple[Array, Array]:
@@ -62,12 +63,7 @@ def _row_space_jvp(
     (x,), (dx,) = primals, tangents
     a, v = row_space(x, hardware)
     da = matmul(dx, v)
-    return (a, v), (da, matmul(dx.T - matmul(v, da.T), _pseudo_inverse(a).T))
-
-
-def _pseudo_inverse(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    with jax.default_matmul_precision("highest"):
-        return jnp.linalg.pinv(a, rtol=4 * eps(a))
+    return (a, v), (da, matmul(dx.T - matmul(v, da.T), pseudo_inverse(a).T))
 
 
 @jax.custom_jvp
@@ -89,7 +85,7 @@ def psd_factor(k: Float[Array, "n n"]) -> Float[Array, "n n"]:
 def _psd_factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # dA = (I − ½AA⁺) dK A⁺ᵀ solves dA Aᵀ + A dAᵀ = dK for every dK that keeps the rank.
     a = psd_factor(*primals)
-    inverse = _pseudo_inverse(a)
+    inverse = pseudo_inverse(a)
     moved = matmul((tangents[0] + tangents[0].T) / 2, inverse.T)
     return a, moved - matmul(a, matmul(inverse, moved)) / 2
 

@@ -3,8 +3,12 @@
 from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
+
+from jaxsim._linalg.basics import divide, eps, matmul
 
 _BATCHED = 32  # up to this size CUDA solves a whole batch in one call, and only by Jacobi
 
@@ -23,3 +27,19 @@ def svd(x: Float[Array, "... i j"]) -> tuple[Float[Array, "... i r"], Float[Arra
 
 def singular_values(x: Float[Array, "... i j"]) -> Float[Array, "... r"]:
     return _accurate(x, False)
+
+
+@jax.custom_jvp
+def pseudo_inverse(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    u, s, vt = svd(a)
+    return matmul(vt.T * divide(1, jnp.where(s > 4 * eps(s) * s[0], s, 0))[None], u.T)
+
+
+@pseudo_inverse.defjvp
+def _pseudo_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # At constant rank, dP = −P dA P + PPᵀ dAᵀ (I − AP) + (I − PA) dAᵀ PᵀP (Golub and Pereyra 1973).
+    (a,), (da,) = primals, tangents
+    p, identity = pseudo_inverse(a), jnp.eye(len(a), dtype=a.dtype)
+    left = matmul(matmul(p, p.T), matmul(da.T, identity - matmul(a, p)))
+    right = matmul(matmul(identity - matmul(p, a), da.T), matmul(p.T, p))
+    return p, left + right - matmul(matmul(p, da), p)

@@ -22,6 +22,7 @@ from jaxsim._engine import (
 from jaxsim._hardware import Hardware
 from jaxsim._linalg.axes import psd_factor
 from jaxsim._linalg.basics import divide, matmul, pad_to, root
+from jaxsim._linalg.precise import in_axes
 from jaxsim._linalg.svd import svd
 from jaxsim._measures.base import CovarianceMeasure, Measure, Summary, Sums
 from jaxsim._measures.cka import DebiasedCKA
@@ -46,6 +47,8 @@ class _Stored:
     """The layers of its bank."""
     both_ways: bool
     """Whether it can meet itself, or a layer before it in its own set."""
+    precise: bool
+    """Whether a derivative needs the smallest entries of its mapped cross-covariances."""
     matrix: Float[Array, "d d"]
     number: Int[Array, ""]
     axes: Float[Array, "d r"] | None = None
@@ -72,6 +75,8 @@ class _Stored:
             c = jnp.where(self.number < other.number, c, other._stored(self).T)
             if self.members == other.members:
                 c = jnp.where(self.number == other.number, self.matrix, c)
+        if self.precise and self.axes is not None and other.axes is not None:
+            return in_axes(c, self.axes, other.axes)
         c = c if other.axes is None else matmul(c, other.axes)
         return c if self.axes is None else matmul(self.axes.T, c)
 
@@ -95,7 +100,7 @@ class _Stored:
 def stream_scores(state: State, measure: CovarianceMeasure, hardware: Hardware) -> Float[Array, "a b"]:
     def body(state: State, measure: CovarianceMeasure) -> Array:
         def run(derivative: bool, measure: CovarianceMeasure, state: State) -> Sums:
-            sides = [_side(state, k, measure) for k in range(len(state.sides))]
+            sides = [_side(state, k, measure, derivative) for k in range(len(state.sides))]
             return known_sums(measure, hardware, sides, state.spec.widths, count_as_float(state), derivative)
 
         sums = with_derivative_plan(run, measure, state) if state.spec.exact else _minibatch_sums(state)
@@ -104,7 +109,7 @@ def stream_scores(state: State, measure: CovarianceMeasure, hardware: Hardware) 
     return unsharded(body, state, measure)
 
 
-def _side(state: State, k: int, measure: Measure) -> Side:
+def _side(state: State, k: int, measure: Measure, derivative: bool) -> Side:
     side, widths = state.sides[k], state.spec.widths
     both_ways = len(widths) == 1 and (not measure.symmetric or measure.diagonal is None)
 
@@ -112,7 +117,7 @@ def _side(state: State, k: int, measure: Measure) -> Side:
         width, numbers = max(widths[k][i] for i in members), np.array(members)
         handles = jnp.stack([pad_to(side.own[i][0], width, width) for i in members]), jnp.asarray(numbers)
         scale, finite = side.scale[numbers], side.finite[numbers]
-        view = lambda handle: _Stored(state, members, both_ways, *handle)  # noqa: E731
+        view = lambda handle: _Stored(state, members, both_ways, derivative, *handle)  # noqa: E731
         return Bank(members, width, scale, finite, jnp.zeros_like(scale), handles, view)
 
     cost_of_column = _SOLVING * min(map(max, widths)) ** 2 if "padding" in measure.invariances else None

@@ -125,12 +125,8 @@ def _power_of_two_above(x: Array) -> Array:
     return lax.bitcast_convert_type((bits + fraction) & ~fraction, x.dtype)
 
 
-class _Change(NamedTuple):
-    """For each column: the factors that bring two states to one scale, and the gap between their means."""
-
-    first: Array
-    second: Array
-    gap: Array
+Change = Float[Array, "3 columns"]
+"""For each column: the two factors that bring two states to one scale, and the gap between their means."""
 
 
 def merged(p: State, q: State) -> State:
@@ -138,30 +134,33 @@ def merged(p: State, q: State) -> State:
     spec, m, n = p.spec, count_as_float(p), count_as_float(q)
     share = divide(n, m + n)
 
-    def combine(x: Array, y: Array, rows: _Change, columns: _Change) -> Array:
+    def combine(x: Array, y: Array, rows: Change, columns: Change) -> Array:
         first, second, gap = (u[:, None] * v[None, :] for u, v in zip(rows, columns, strict=True))
         return add_pairs(x * first[None], y[0] * second + m * share * gap, y[1] * second)
 
-    def part(change: _Change, start: int, stop: int | None = None) -> _Change:
-        return _Change(*(x[start:stop] for x in change))
-
     sides, changes, layers = [], [], []
     for x, y, sizes in zip(p.sides, q.sides, spec.sizes, strict=True):
-        owner, ends = np.repeat(np.arange(len(sizes)), sizes), np.cumsum(sizes)
+        owner = np.repeat(np.arange(len(sizes)), sizes)
         gap = jnp.where((m > 0) & (n > 0), (y.mean[0] - x.mean[0]) + (y.mean[1] - x.mean[1]), 0)
         largest = jax.ops.segment_max(jnp.abs(lax.stop_gradient(gap)), owner, len(sizes))
         scale = _power_of_two_above(jnp.maximum(jnp.maximum(x.scale, y.scale), largest))
         unit, power = divide(1, scale), 1 if spec.exact else 2
-        first, second = ((z.scale * unit)[owner] ** power for z in (x, y))
-        changes.append(_Change(first, second, gap * unit[owner]))
-        layers.append([part(changes[-1], end - size, end) for size, end in zip(sizes, ends, strict=True)])
-        own = tuple(combine(u, v, change, change) for u, v, change in zip(x.own, y.own, layers[-1], strict=True))
+        factors = ((z.scale * unit)[owner] ** power for z in (x, y))
+        changes.append(jnp.stack([*factors, gap * unit[owner]]))
+        layers.append(_by_layer(changes[-1], sizes))
+        own = tuple(combine(u, v, c, c) for u, v, c in zip(x.own, y.own, layers[-1], strict=True))
         # Step from the heavier mean, so that the rounding of the step is small beside it.
         mean = add_pairs(jnp.where(m >= n, x.mean, y.mean), gap * jnp.where(m >= n, share, -divide(m, m + n)))
         sides.append(SideState(scale, x.finite & y.finite, mean, own))
     cross = (
-        combine(p.cross[i], q.cross[i], layers[0][i], part(changes[-1], spec.first_column(i))) for i in spec.strips
+        combine(p.cross[i], q.cross[i], layers[0][i], changes[-1][:, spec.first_column(i) :])
+        for i in spec.strips
     )
     low = p.counts[:, 1] + q.counts[:, 1]
     counts = jnp.stack([p.counts[:, 0] + q.counts[:, 0] + (low < p.counts[:, 1]), low], axis=1)
     return replace(p, counts=counts, sides=tuple(sides), cross=tuple(cross))
+
+
+def _by_layer(change: Change, sizes: tuple[int, ...]) -> list[Change]:
+    """Gathered, since a slice would be built into the kernels that follow, and each would be compiled on its own."""
+    return [change[:, np.arange(end - size, end)] for size, end in zip(sizes, np.cumsum(sizes), strict=True)]

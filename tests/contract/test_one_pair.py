@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from cases import each_family, each_measure, ignore_saturation
 from data import close, normal, related, rotation
+from lowering import check_lowering
 
 import jaxsim
 from jaxsim._measures.registry import builtin_name, options_of
@@ -119,3 +120,10 @@ def test_narrow_dtypes_are_computed_in_float32(case):
 def test_float64_is_kept(case, x64):
     x, y = related(30, (5, 40), dtype=np.float64)
     close(case.function(x, y), case.reference(x, y), 1e-14, 1e-14)
+
+
+@pytest.mark.parametrize("hardware", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+@each_family()
+def test_it_lowers_for_accelerators(case, hardware, plan):
+    plan(hardware)
+    check_lowering(case.function, hardware, gradient=case.traits.derivatives > 0)

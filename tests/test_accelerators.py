@@ -1,0 +1,99 @@
+"""The plans of GPUs and TPUs: their programs, and their errors under the simulated rounding of tensor cores."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import close, normal, shapes
+from lowering import check_lowering, lowered, precisions
+
+import jaxsim
+from benchmarks import precision, rounding
+from benchmarks.activations import synthetic
+from jaxsim import _hardware, objectives, streaming
+
+LABELS = np.arange(80) % 3
+OTHERS = {
+    "align": jaxsim.align,
+    "eigh": lambda x, y: jaxsim.nbs(x, y, method="eigh"),
+    "svd": lambda x, y: jaxsim.nbs(x, y, method="svd"),
+    "pairwise": lambda x, y: jaxsim.pairwise([x, y], measure="debiased_cka").values.sum(),
+    "gram": lambda x, y: sum(jaxsim.gram.envelope(jaxsim.gram.linear(x), jaxsim.gram.rbf(y))[:3]),
+    "stream": lambda x, y: streaming.compute(streaming.update(streaming.init([x, y]), [x, y]), measure="nbs").values,
+    "interval": lambda x, y: jaxsim.stats.interval(x, y).low,
+    "envelope": lambda x, y: jaxsim.envelope(x, y).tight_upper,
+    "profile": lambda x, y: sum(map(jnp.sum, jax.tree.leaves(jaxsim.profile([x, y], LABELS)))),
+}
+
+
+@pytest.mark.parametrize("hardware", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_functions_lower(name, hardware, plan):
+    plan(hardware)
+    check_lowering(OTHERS[name], hardware)
+
+
+@pytest.mark.parametrize("n", [40, 400])
+def test_the_defaults_need_no_eigh_and_no_svd(n, plan):
+    plan("gpu")
+    functions = jaxsim.cka, jaxsim.nbs, jaxsim.shape_distance, objectives.procrustes_loss
+    text = lowered(lambda *a: [(f(*a), jax.grad(f, (0, 1))(*a)) for f in functions], "gpu", *shapes(n, (70, 100)))
+    assert "geqrf" in text and "syev" not in text and "gesvd" not in text
+
+
+@pytest.mark.parametrize(
+    "f, hardware, fast",
+    [
+        (jaxsim.cka, "gpu", {"bf16 x 3"}),
+        (jaxsim.nbs, "gpu", {"bf16 x 3", "tf32 x 1"}),
+        (jaxsim.nbs, "tpu", {"bf16 x 3"}),
+        (jax.grad(jaxsim.nbs), "gpu", {"bf16 x 3"}),
+    ],
+)
+def test_tensor_cores_unless_the_user_asks_for_full_precision(f, hardware, fast, plan):
+    plan(hardware)
+    assert precisions(lowered(f, hardware, *shapes(64, (900, 900)))) - {"highest"} == fast
+    with jax.default_matmul_precision("highest"):
+        assert precisions(lowered(f, hardware, *shapes(64, (900, 900)))) == {"highest"}
+
+
+@pytest.mark.parametrize("capability, gibibytes, fast", [("7.5", 12, False), ("8.0", 30, True), ("12.0", 24, True)])
+def test_a_card_sets_the_budget_and_the_products(capability, gibibytes, fast):
+    stats = dict(bytes_limit=gibibytes << 30)
+    card = SimpleNamespace(platform="gpu", compute_capability=capability, memory_stats=lambda: stats)
+    hardware = _hardware._of_device.__wrapped__(card, True)
+    assert hardware.budget == gibibytes << 28 and bool(hardware.three_pass) == bool(hardware.one_pass) == fast
+
+
+def test_an_unknown_hardware_is_refused(plan):
+    plan("cuda")
+    with pytest.raises(ValueError, match="JAXSIM_HARDWARE must be cpu, gpu or tpu"):
+        jaxsim.cka(*normal(2, 8, 3))
+
+
+@pytest.mark.parametrize("preset, bits", [("TF32_TF32_F32", 11), ("BF16_BF16_F32_X3", 16)])
+def test_the_simulation_loses_what_the_hardware_would(preset, bits):
+    x = np.abs(normal(32, 4096))
+    rounded, truncated, sums = (
+        rounding.product(x, x.T, jax.lax.DotAlgorithmPreset[preset], mode) / (x.astype(float) @ x.T) - 1
+        for mode in rounding.MODES
+    )
+    assert abs(rounded.mean()) < 2.0 ** -(bits + 5) and 2.0 ** -(bits + 1) < -truncated.mean() < 2.0 ** -(bits - 2)
+    close(np.mean(sums - truncated), -4096 / 8 * 2.0**-25, 0, 0.6)
+
+
+@pytest.mark.parametrize(
+    "n, mode, hardware",
+    [
+        (96, "truncated sums", "gpu"),
+        *(pytest.param(n, mode, "gpu", marks=pytest.mark.slow) for n in (200, 1000) for mode in rounding.MODES),
+        pytest.param(1000, "truncated sums", "tpu", marks=pytest.mark.slow),
+    ],
+)
+def test_errors_on_tensor_cores(n, mode, hardware):
+    errors = precision.Errors(*(synthetic(n, [min(256, 2 * n)] * 2, seed) for seed in (0, 1)))
+    with rounding.simulated(mode, hardware):
+        found = errors()
+    assert all(found[name] < bound for name, bound in precision.BOUNDS.items()), found
