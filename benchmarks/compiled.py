@@ -74,7 +74,9 @@ JOBS = {
 
 
 def compile_job(job, chip, device):
-    layer = jax.ShapeDtypeStruct((job.samples, job.width), jnp.float32, sharding=jax.sharding.SingleDeviceSharding(device))
+    layer = jax.ShapeDtypeStruct(
+        (job.samples, job.width), jnp.float32, sharding=jax.sharding.SingleDeviceSharding(device)
+    )
     traced = jax.jit(job.f).trace(*([layer] * count for count in job.layers))
     lowered, start = traced.lower(), time.process_time()
     compiled = lowered.compile()

@@ -44,7 +44,9 @@ class Errors:
             for name, expected in self.values.items()
         }
         gradient = jax.jit(jax.grad(jaxsim.nbs))
-        found["nbs gradient"] = np.max([np.linalg.norm(gradient(x, y) - g) / np.linalg.norm(g) for x, y, g in self.gradients])
+        found["nbs gradient"] = np.max(
+            [np.linalg.norm(gradient(x, y) - g) / np.linalg.norm(g) for x, y, g in self.gradients]
+        )
         found["nbs subgradient"] = np.max([reference.subgradient_excess(gradient(x, y), x, y) for x, y in self.kinks])
         return found
 

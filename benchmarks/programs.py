@@ -68,7 +68,9 @@ def _steps(jaxpr, platform, times):
         yield step, times
         inner = list(jaxprs_in_params(step.params))
         if platforms := step.params.get("branches_platforms"):
-            inner = [next(own for own, names in zip(inner, platforms, strict=True) if platform in (names or [platform]))]
+            inner = [
+                next(own for own, names in zip(inner, platforms, strict=True) if platform in (names or [platform]))
+            ]
         for own in inner:
             yield from _steps(own, platform, times * (step.params["length"] if step.primitive.name == "scan" else 1))
 

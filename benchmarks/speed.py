@@ -31,7 +31,9 @@ def gram_operations(a, b):
 
 
 def cka(bench):
-    for samples, target in [(128, None), (512, 1.2), (2048, 2), *[(8192, None)] * (not ON_CPU)][bench.quick :]:  # 128 would shrink to 8
+    for samples, target in [(128, None), (512, 1.2), (2048, 2), *[(8192, None)] * (not ON_CPU)][
+        bench.quick :
+    ]:  # 128 would shrink to 8
         a, b, notes = two_sets(bench, (13, 13), samples)
         others = [
             Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), cpu_target(target)),
@@ -96,7 +98,14 @@ def large(bench):
         times = layers if name == "cka" else layers**2
         others = [Peer("PyTorch (1 x 1, scaled)", partial(peer, a[:1], b[:1]), times=times)]
         copies = ([jax.device_put(side[i % 2]) for i in range(layers)] for side in (a, b))
-        bench.run(f"{name.upper()}, {layers} x {layers}, {size}", all_pairs(name), *copies, peers=others, rounds=1, data="synthetic")
+        bench.run(
+            f"{name.upper()}, {layers} x {layers}, {size}",
+            all_pairs(name),
+            *copies,
+            peers=others,
+            rounds=1,
+            data="synthetic",
+        )
 
 
 def losses(bench):

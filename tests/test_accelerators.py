@@ -43,6 +43,11 @@ def test_the_defaults_need_no_eigh_and_no_svd(n, plan):
     assert "geqrf" in text and "syev" not in text and "gesvd" not in text
 
 
+def test_both_sides_of_a_loss_share_one_qr(plan):
+    plan("gpu")
+    assert str(jax.make_jaxpr(jax.grad(objectives.nbs_loss))(*shapes(400, (70, 70)))).count(" qr[") == 1
+
+
 @pytest.mark.parametrize(
     "f, hardware, fast",
     [

@@ -62,7 +62,7 @@ def test_a_rotated_copy_is_at_distance_zero(n):
 
 
 def test_a_huge_product_keeps_its_small_entries_in_new_axes():
-    x, y = map(reference.center, synthetic(600, [256, 256]))
+    x, y = (reference.center(z) @ rotation(256) for z in synthetic(600, [256, 256]))
     c, u, v = (np.float32(z) for z in (x.T @ y, *(np.linalg.svd(z)[2].T for z in (x, y))))
-    exact = u.T.astype(float) @ c @ v
-    assert relative(jax.jit(in_axes)(c, u, v)[128:, 128:], exact[128:, 128:]) < 2e-6
+    exact = (u.T.astype(float) @ c @ v)[128:, 128:]
+    assert relative(jax.jit(in_axes)(c, u, v)[128:, 128:], exact) < relative((u.T @ (c @ v))[128:, 128:], exact) / 20

@@ -84,7 +84,9 @@ def test_a_tensor_on_a_gpu_keeps_its_dtype_and_may_be_overwritten(monkeypatch):
         monkeypatch.setattr(torch.Tensor, "is_cuda", True)
         monkeypatch.setattr(arrays, "has_gpu", lambda number: True)
     for tensor in (x.T.contiguous().requires_grad_(), x.T):
-        close(jax.jit(lambda y, tensor=tensor: jaxsim.cka(tensor, y))(expected**2), reference.cka(expected, expected**2))
+        close(
+            jax.jit(lambda y, tensor=tensor: jaxsim.cka(tensor, y))(expected**2), reference.cka(expected, expected**2)
+        )
         found = arrays.as_activations(tensor, "x")
         tensor.detach().zero_()
         assert isinstance(found, jax.Array) and found.dtype == "bfloat16" and np.array_equal(found, expected)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine.bank import Side, by_buckets, share
+from jaxsim._engine.bank import Bank, Side, by_buckets, share
 from jaxsim._engine.job import Job
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.route import Found, Order, Plan, halvings, slowdown
@@ -72,6 +72,7 @@ class CrossPlan(Plan):
             side, own = self._prepared(job, factored[k], abs(k), counted, facts)
             ready.append(side)
             found.append(summaries[k]._replace(own=own))
+        ready = self._graded(job, ready, devices)
 
         def cores(order: Order) -> Array:
             diagonals = None
@@ -112,23 +113,34 @@ class CrossPlan(Plan):
     def _prepared(
         self, job: Job[CovarianceMeasure], side: Side, k: int, counted: Counted, facts: tuple
     ) -> tuple[Side, Any]:
-        """The layers as the measure maps them, or as the solver needs them graded; and the measure's own terms."""
+        """The layers as the measure maps them, and the measure's own terms."""
+
+        def prepare(layer: Moments, *facts: Any) -> Prepared:
+            return job.measure.prepare(layer, Facts(k, counted.count, *facts))
+
         banks, own = [], []
         for bank in side.banks:
-
-            def prepare(layer: Moments, *facts: Any, graded: bool = bank.graded) -> Prepared:
-                found = job.measure.prepare(layer, Facts(k, counted.count, *facts))
-                if found.axes is None and k in self.solver.graded and not graded:
-                    return found._replace(axes=graded_axes(layer.covariance(), job.hardware))
-                return found
-
             found = bank.each(prepare, *share(facts, bank), bank.offset, together=self.layers_together)
-            if found.axes is not None:
-                bank = bank.mapped(found.axes)
-                bank = bank.holding(bank.each(Layer.dense), counted.devices) if self.cached else bank
-            banks.append(bank)
+            banks.append(bank if found.axes is None else self._mapped(bank, found.axes, counted.devices))
             own.append(found.own)
         return Side(tuple(banks)), side.ordered(own)
+
+    def _graded(self, job: Job, sides: list[Side], devices: Devices) -> list[Side]:
+        """The layers in the axes that the solver needs."""
+        axes = lambda layer: graded_axes(layer.covariance(), job.hardware)  # noqa: E731
+        wanted = [b for k, side in enumerate(sides) if k in self.solver.graded for b in side.banks if not b.graded]
+        twins = len(wanted) == 2 and all(b.held and (len(b.members), b.width) == (1, wanted[0].width) for b in wanted)
+        if twins and job.hardware.batches:  # one loop for both: a TPU's compiler is slow on each QR
+            handles = jax.tree.map(lambda *x: lax.stop_gradient(jnp.concatenate(x)), *(b.handles for b in wanted))
+            found = iter(replace(wanted[0], handles=handles).each(axes, together=False)[:, None])
+        else:
+            found = (bank.each(axes, together=self.layers_together) for bank in wanted)
+        graded = {id(bank): self._mapped(bank, next(found), devices) for bank in wanted}
+        return [Side(tuple(graded.get(id(bank), bank) for bank in side.banks)) for side in sides]
+
+    def _mapped(self, bank: Bank, axes: Float[Array, "layers width new"], devices: Devices) -> Bank:
+        bank = replace(bank.mapped(axes), graded=True)
+        return bank.holding(bank.each(Layer.dense), devices) if self.cached else bank
 
     def _over_pairs(
         self,

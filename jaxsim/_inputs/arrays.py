@@ -54,7 +54,12 @@ def as_array(x: Any, name: str) -> AnyArray:
 
 def as_activations(x: Any, name: str) -> AnyArray:
     """`as_array`, but a PyTorch tensor on a GPU stays off the host, and a half type stays as it is."""
-    if getattr(x, "is_cuda", False) and x.is_floating_point() and x.element_size() in (2, 4) and has_gpu(x.get_device()):
+    if (
+        getattr(x, "is_cuda", False)
+        and x.is_floating_point()
+        and x.element_size() in (2, 4)
+        and has_gpu(x.get_device())
+    ):
         # A copy on the card, and a wait for it: PyTorch may overwrite the tensor while JAX's work is still queued.
         with jax.ensure_compile_time_eval():
             borrowed = jnp.from_dlpack(x.detach().contiguous())

@@ -44,11 +44,14 @@ def _newton_schulz(c: Float[Array, "i j"], smallest: float, early: Algorithm, la
 
     if early is None:
         return lax.scan(partial(step, None), q, scalings)[0]
-    careful = len(scalings) - 1 if early == late else _CAREFUL_STEPS
-    for algorithm, own in ((early, scalings[:careful]), (late, scalings[careful:-1])):
-        q = lax.scan(partial(step, algorithm), q, own)[0] if len(own) else q
-    # The last step removes the bias of the others. Only its small correction passes through a rounded product.
-    return q + matmul(identity - matmul(q, q.T), q, early) / 2
+    if early == late:
+        q = lax.scan(partial(step, early), q, scalings[:-1])[0]
+    else:
+        q = lax.scan(partial(step, early), q, scalings[:_CAREFUL_STEPS])[0]
+        q = lax.scan(partial(step, late), q, scalings[_CAREFUL_STEPS:-2])[0]
+        q = step(early, q, scalings[-2])[0]
+    # Each step squares the bias that the one before left, so the last two are more and more precise.
+    return step(None, q, scalings[-1])[0]
 
 
 def rough_polar(c: Float[Array, "i j"], hardware: Hardware) -> Float[Array, "i j"]:

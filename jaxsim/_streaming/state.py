@@ -152,10 +152,7 @@ def merged(p: State, q: State) -> State:
         # Step from the heavier mean, so that the rounding of the step is small beside it.
         mean = add_pairs(jnp.where(m >= n, x.mean, y.mean), gap * jnp.where(m >= n, share, -divide(m, m + n)))
         sides.append(SideState(scale, x.finite & y.finite, mean, own))
-    cross = (
-        combine(p.cross[i], q.cross[i], layers[0][i], changes[-1][:, spec.first_column(i) :])
-        for i in spec.strips
-    )
+    cross = (combine(p.cross[i], q.cross[i], layers[0][i], changes[-1][:, spec.first_column(i) :]) for i in spec.strips)
     low = p.counts[:, 1] + q.counts[:, 1]
     counts = jnp.stack([p.counts[:, 0] + q.counts[:, 0] + (low < p.counts[:, 1]), low], axis=1)
     return replace(p, counts=counts, sides=tuple(sides), cross=tuple(cross))
