@@ -31,9 +31,7 @@ def gram_operations(a, b):
 
 
 def cka(bench):
-    for samples, target in [(128, None), (512, 1.2), (2048, 2), *[(8192, None)] * (not ON_CPU)][
-        bench.quick :
-    ]:  # 128 would shrink to 8
+    for samples, target in [(128, None), (512, 1.2), (2048, 2), *[(8192, None)] * (not ON_CPU)]:
         a, b, notes = two_sets(bench, (13, 13), samples)
         others = [
             Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), cpu_target(target)),

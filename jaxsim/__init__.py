@@ -9,7 +9,8 @@ from jaxsim._analysis.sets import adjacent, paired, pairwise
 from jaxsim._measures.bounds import Envelope
 from jaxsim._measures.bures import nbs, procrustes_distance, shape_distance
 from jaxsim._measures.cca import cca, linear_r2
-from jaxsim._measures.cka import cka, cka_chance, debiased_cka
+from jaxsim._measures.cka import cka, cka_chance
+from jaxsim._measures.debiased import debiased_cka
 from jaxsim._measures.knn import mutual_knn
 from jaxsim._measures.rbf import rbf_cka
 from jaxsim._measures.sqrt_cka import sqrt_cka

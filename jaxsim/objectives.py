@@ -25,7 +25,8 @@ from jaxsim._limits import check_limit
 from jaxsim._linalg.nuclear import Method
 from jaxsim._measures.base import Measure
 from jaxsim._measures.bures import NBS, ProcrustesLoss
-from jaxsim._measures.cka import CKA, DebiasedCKA
+from jaxsim._measures.cka import CKA
+from jaxsim._measures.debiased import DebiasedCKA
 from jaxsim._measures.guards import inputs_for
 from jaxsim._measures.registry import names, resolve
 

@@ -30,8 +30,6 @@ __all__ = ["State", "accumulate", "compute", "init", "merge", "update"]
 
 _empty = jax.jit(empty, static_argnums=(0, 1))
 _merged = jax.jit(merged)
-_updated = jax.jit(updated)
-_updated_in_place = jax.jit(updated, donate_argnums=0)
 
 
 def init(
@@ -73,7 +71,7 @@ def update(state: State, a: Any, b: Any = None, *, mask: Any = None) -> State:
     >>> update(init([x]), [x[:30]]).count
     30
     """
-    return _updated(state, *checked_batch(state.spec, a, b, mask))
+    return updated(state, *checked_batch(state.spec, a, b, mask))
 
 
 def merge(state: State, other: State) -> State:
@@ -147,7 +145,7 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
                 error.state = state  # pyright: ignore[reportAttributeAccessIssue]
                 raise
             # Waiting keeps the bar honest, and lets the source reuse its buffers.
-            state = jax.block_until_ready(_updated_in_place(state, *arguments))
+            state = jax.block_until_ready(updated(state, *arguments, in_place=True))
     if state is None:
         raise ValueError("accumulate got no batches.")
     return state

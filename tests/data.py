@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 
 def normal(*shape, seed=0):
@@ -30,3 +31,7 @@ def close(actual, expected, atol=3e-6, rtol=3e-6, nan=False):
 
 def shapes(n, widths):
     return [jax.ShapeDtypeStruct((n, d), np.float32) for d in widths]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -12,7 +12,7 @@ from jaxsim import gram, objectives
 from jaxsim._engine.job import Job
 from jaxsim._engine.planner import make_plan
 from jaxsim._hardware import CPU
-from jaxsim._measures.cka import DebiasedCKA
+from jaxsim._measures.debiased import DebiasedCKA
 
 
 def on_kernels(f):

@@ -13,7 +13,8 @@ from jaxsim._engine import Task, pair_sums, unsharded
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, gram, matmul, root
 from jaxsim._measures.base import Measure
-from jaxsim._measures.cka import CKA, DebiasedCKA, u_offsets, unbiased_core
+from jaxsim._measures.cka import CKA
+from jaxsim._measures.debiased import DebiasedCKA, u_offsets, unbiased_core
 
 Units = Float[Array, "units positions features"]
 PerUnit = Float[Array, " units"]
@@ -85,7 +86,11 @@ def _leave_one_out(inputs: Inputs, measure: Measure) -> _LeaveOneOut:
     keep = jnp.ones(x.shape[:2], bool) if rows.keep is None else rows.keep.reshape(x.shape[:2])
 
     def direct(keep: Array) -> Array:
-        return measure.score(pair_sums(rows._replace(keep=keep.ravel()), measure, Devices(), Task()))[0]
+        return measure.score(
+            pair_sums(
+                rows._replace(keep=keep.ravel()), measure, Devices(), Task(careful=isinstance(measure, DebiasedCKA))
+            )
+        )[0]
 
     (xy, lost), (xx, lost_x), (yy, lost_y) = (
         _core_and_losses(*z, keep, isinstance(measure, DebiasedCKA)) for z in ((x, y), (x, x), (y, y))

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine import Comparison, Task, as_matrix, unsharded
+from jaxsim._engine import Comparison, Task, as_matrix, checked, unsharded
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, eps
@@ -90,27 +90,34 @@ def shuffled(key: Array, keep: Bool[Array, "units positions"]) -> Int[Array, " r
     return (order[:, None] * positions + jnp.arange(positions, dtype=jnp.int32)[None]).ravel()
 
 
-@partial(jax.jit, static_argnums=3)
 def permuted_scores(
     inputs: Inputs, measure: Measure, keys: Array, memory_limit: int | None
 ) -> Float[Array, "1+keys a b"]:
     """The observed scores, then one matrix for each key. All take the same path, so that ties are ties."""
+    return checked(partial(_permuted_scores, inputs, measure, keys, memory_limit))
 
-    def body(inputs: Inputs, measure: Measure, keys: Array) -> Array:
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _permuted_scores(
+    inputs: Inputs, measure: Measure, keys: Array, memory_limit: int | None, careful: bool
+) -> tuple[Array, Array | None]:
+    def body(inputs: Inputs, measure: Measure, keys: Array) -> tuple[Array, Array | None]:
         rows = differentiable(inputs.rows(keep_offset=not measure.centred), measure)
         work = Comparison.of(rows, measure, Devices(), Task(None, memory_limit), repeats=len(keys) + 1)
         keep, batch = work.counted.mask, work.orders_at_once
+        observed = measure.second_look(work, rows) if careful else work.sums()
 
         def score(draw: tuple[Array, Array]) -> Array:
             order = shuffled(keys[draw[0]], keep.reshape(inputs.sequences, -1))
-            return measure.score(work.sums(jnp.where(draw[1], order, jnp.arange(len(keep), dtype=jnp.int32))))
+            core = work.sums(jnp.where(draw[1], order, jnp.arange(len(keep), dtype=jnp.int32))).core
+            return measure.score(observed._replace(core=jnp.where(draw[1], core, observed.core) if careful else core))
 
         # Whole batches only: a remainder would be compiled a second time.
         index = np.arange(-(-(len(keys) + 1) // batch) * batch)
         scores = lax.map(
             score, (np.clip(index - 1, 0, len(keys) - 1), index > 0), batch_size=batch if batch > 1 else None
         )
-        return as_matrix(scores[: len(keys) + 1], rows.sizes)
+        return as_matrix(scores[: len(keys) + 1], rows.sizes), measure.doubts(observed, rows.hardware)
 
     return unsharded(body, inputs, measure, keys)
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxsim._devices import Devices
 from jaxsim._engine.layer import Layer
 from jaxsim._linalg.basics import after, loop, pad_to
+from jaxsim._linalg.centring import Counted
 from jaxsim._measures.base import Summary
 
 Buckets = tuple[tuple[int, ...], ...]
@@ -51,6 +52,15 @@ class Bank:
 
     def holding(self, stack: Float[Array, "layers samples width"], devices: Devices) -> "Bank":
         return replace(self, handles=stack, view=lambda x: Layer.of(x, devices), width=stack.shape[2], held=True)
+
+    def only(self, counted: Counted) -> "Bank":
+        """The layers with zeros in all other rows."""
+
+        def view(handle: Any) -> Layer:
+            layer = self.view(handle)
+            return replace(layer, read=lambda rows, columns: counted.zero_others(layer.read(rows, columns), rows))
+
+        return replace(self, view=view)
 
     def mapped(self, axes: Float[Array, "layers width new"]) -> "Bank":
         """The layers times their `axes`, as they are read."""

@@ -67,7 +67,7 @@ class CrossPlan(Plan):
         roles = [0, -1] if len(sides) == 2 or len(measure.maps) == 1 else [0]
         factored, ready, found = [self._factored(job, side, devices) for side in sides], [], []
         for k in roles:
-            squares = None if norms[k] is None else devices.sum(jnp.sum(norms[k] ** 2, axis=1))
+            squares = jax.tree.map(lambda norm: devices.sum(jnp.sum(norm**2, axis=1)), norms[k])
             facts = summaries[k].scale, summaries[k].trace, jnp.array(job.widths[k]), squares
             side, own = self._prepared(job, factored[k], abs(k), counted, facts)
             ready.append(side)

@@ -27,6 +27,8 @@ class Task:
     """What an undefined score becomes, with a zero gradient."""
     single: bool = False
     """The job is one pair, and its score is wanted as a scalar."""
+    careful: bool = False
+    """Whether to take the measure's second look."""
     route: str | None = None
     """Overrides the planner, to test and time each route."""
 

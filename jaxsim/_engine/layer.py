@@ -26,7 +26,8 @@ class Layer:
 
     @staticmethod
     def of(x: Float[Array, "samples features"], devices: Devices) -> "Layer":
-        return Layer(lambda rows, columns: columns(rows(x, 0), 1), *(Blocks(size, size) for size in x.shape), devices)
+        n, d = x.shape
+        return Layer(lambda rows, columns: columns(rows(x, 0), 1), Blocks(n, n), Blocks(d, d), devices)
 
     def block(self, rows: Blocks, index: Any, columns: Cut = whole) -> Float[Array, "rows columns"]:
         return rows.fresh(self.read(rows.cutter(index), columns), index)

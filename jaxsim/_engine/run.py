@@ -1,10 +1,12 @@
 """From checked inputs to scores, with a plan of its own for derivatives."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
@@ -12,11 +14,13 @@ from jaxsim._devices import Devices
 from jaxsim._engine.driver import Comparison
 from jaxsim._engine.job import Task, as_matrix
 from jaxsim._engine.sharding import local_rows, on_devices
+from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.rows import Inputs, Reduce, Rows
 from jaxsim._measures.base import Measure, Sums
 from jaxsim._measures.guards import differentiable, inputs_for
 
+T = TypeVar("T")
 _ONE_PAIR = Task(single=True)
 
 
@@ -26,24 +30,41 @@ def score_pair(measure: Measure, x: Any, y: Any, mask: Any, reduce: Reduce, feat
     return scores(inputs, measure, _ONE_PAIR)
 
 
-@partial(jax.jit, static_argnums=2)
 def scores(inputs: Inputs, measure: Measure, task: Task) -> Float[Array, "..."]:
     """The matrix of scores, or one score for each of the task's pairs."""
+    return checked(lambda careful: _scores(inputs, measure, replace(task, careful=True) if careful else task))
 
-    def body(inputs: Inputs, devices: Devices, measure: Measure) -> Array:
+
+def checked(run: Callable[[bool], tuple[T, Array | None]]) -> T:
+    """The result of `run(False)` unless that is in doubt. Outside `jit`, `run(True)` is compiled only then."""
+    result, doubt = run(False)
+    if is_traced(doubt):
+        return lax.cond(doubt, jax.checkpoint(lambda: run(True)[0]), lambda: result)
+    return run(True)[0] if doubt else result
+
+
+def doubted(sums: Sums, measure: Measure, rows: Rows, devices: Devices) -> Array | None:
+    return jax.tree.map(devices.agree, measure.doubts(sums, rows.hardware))
+
+
+@partial(jax.jit, static_argnums=2)
+def _scores(inputs: Inputs, measure: Measure, task: Task) -> tuple[Array, Array | None]:
+    def body(inputs: Inputs, devices: Devices, measure: Measure) -> tuple[Array, Array | None]:
         rows, devices = local_rows(inputs, devices, keep_offset=not measure.centred)
         sums = pair_sums(rows, measure, devices, task)
         values = devices.agree(
             measure.score(measure.sharpened(sums, rows, devices) if task.single else sums, task.undefined)
         )
-        return values[0] if task.single else values if task.pairs else as_matrix(values, rows.sizes)
+        values = values[0] if task.single else values if task.pairs else as_matrix(values, rows.sizes)
+        return values, doubted(sums, measure, rows, devices)
 
     return on_devices(body, inputs, task.axis_name, measure)
 
 
 def pair_sums(rows: Rows, measure: Measure, devices: Devices, task: Task) -> Sums:
     def run(derivative: bool, measure: Measure, rows: Rows) -> Sums:
-        return Comparison.of(rows, measure, devices, task, derivative).sums()
+        first = Comparison.of(rows, measure, devices, task, derivative)
+        return measure.second_look(first, rows) if task.careful else first.sums()
 
     return with_derivative_plan(run, measure, rows)
 

@@ -127,14 +127,14 @@ def _held(members: tuple[int, ...], stack: Array, counted: Counted, centred: boo
 
 def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: bool, dtype: Any, *block: int) -> Bank:
     """A bank that centres blocks as they are read, after one pass for each layer's mean and scale."""
-    width, devices = max(x.shape[2] for x in parts), counted.devices
+    width, devices, centre = max(x.shape[2] for x in parts), counted.devices, counted.centre or counted
     rows, columns = Blocks.of(counted.samples, block[0]), Blocks.of(width, block[1])
 
     def raw(index: Array, cut_rows: Cut, cut_columns: Cut, then: Callable[[Array], Array]) -> Array:
         return read(parts, index, lambda x: then(cut_columns(pad_to(cut_rows(x, 0), width), 1).astype(dtype)))
 
     def survey(index: Array) -> tuple[Array, ...]:
-        origin = counted.first_row(lambda at: raw(index, lambda x, _: x[at][None], whole, lambda x: x[0]))
+        origin = centre.first_row(lambda at: raw(index, lambda x, _: x[at][None], whole, lambda x: x[0]))
 
         def of_chunk(chunk: Array) -> tuple[Array, Array]:
             first = columns.cut(origin, chunk)[None]
@@ -142,13 +142,14 @@ def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: boo
             def of_block(i: Array) -> tuple[Array, Array]:
                 cut = rows.cutter(i)
                 x = raw(index, cut, columns.cutter(chunk), lambda x: counted.zero_others(x - first, cut))
-                return rows.fresh(x, i).sum(axis=0), jnp.maximum(x.max(axis=0), -x.min(axis=0))
+                total = rows.fresh(x if centre is counted else centre.zero_others(x, cut), i).sum(axis=0)
+                return total, jnp.maximum(x.max(axis=0), -x.min(axis=0))
 
             return fold(of_block, rows.count, lambda p, q: (p[0] + q[0], jnp.maximum(p[1], q[1])))
 
         total, largest = map(columns.join, loop(of_chunk, jnp.arange(columns.count)))
         scale, finite = scale_of(largest + 0 * total, devices)  # a sum never drops NaN
-        return origin, divide(devices.sum(total), counted.count.astype(dtype)), scale, finite
+        return origin, divide(devices.sum(total), centre.count.astype(dtype)), scale, finite
 
     origins, means, scales, finite = lax.map(survey, jnp.arange(len(members)))
 

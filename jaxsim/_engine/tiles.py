@@ -70,7 +70,7 @@ class TilePlan(Plan):
         height = Blocks.of(blocks.size, self.strip).size if strips else blocks.size
         starts = range(0, blocks.size, height)
         # A gradient is a small difference of such products, so it needs all their digits.
-        algorithm = None if job.derivative else job.measure.product(job.hardware)
+        algorithm = None if job.derivative else job.hardware.three_pass
 
         def products(chunk: Any) -> list[Array]:
             x = layer.window(blocks, i, chunk)

@@ -11,9 +11,11 @@ from jaxtyping import Float
 from jaxsim._inputs.arrays import AnyArray, is_traced, loses_digits
 from jaxsim._inputs.rows import Inputs, as_stack
 
+_SOME = 5  # vectors, so that two may be outliers
+
 
 def without_offsets(inputs: Inputs) -> tuple[Inputs, list[list[AnyArray | None]]]:
-    """Narrow wide host arrays after subtracting their first counted vector, and return those vectors in `_halves`."""
+    """Narrow wide host arrays after subtracting a typical vector of each, and return those vectors in `_halves`."""
     sides, offsets = [], []
     for side, axis in zip(inputs.sides, inputs.axes, strict=True):
         with np.errstate(over="ignore", invalid="ignore"):  # padding may hold anything
@@ -29,21 +31,24 @@ def _narrow(x: np.ndarray, axis: int | None, inputs: Inputs) -> tuple[AnyArray, 
     shape = [size if i == 0 or (i in features and i > 1) else 1 for i, size in enumerate(stack.shape)]
     if is_traced(inputs.mask):  # the row is only known at run time, so both halves go to the device
         halves = jnp.asarray(_halves(stack))
-        offset = jnp.stack([_first_counted(half, inputs, jnp) for half in halves])
+        offset = jnp.stack([_typical(half, inputs, jnp) for half in halves])
         high, low = halves - offset.reshape(2, *shape)
         return (high + low)[0] if axis is None else jnp.moveaxis(high + low, 0, axis), offset
-    offset, narrowed = _first_counted(stack, inputs, np).astype(np.float64), np.empty(x.shape, np.float32)
+    offset, narrowed = _typical(stack, inputs, np).astype(np.float64), np.empty(x.shape, np.float32)
     np.subtract(stack, offset.reshape(shape), out=as_stack(narrowed, axis), casting="same_kind")
     return narrowed, _halves(offset)
 
 
-def _first_counted(stack: Any, inputs: Inputs, xp: ModuleType) -> Float[Any, "layers features"]:
-    arranged = inputs.layout.arrange(stack)
-    sequence, position = 0, -1 if inputs.layout.reduce == "last" else 0
+def _typical(stack: Any, inputs: Inputs, xp: ModuleType) -> Float[Any, "layers features"]:
+    """The median of a vector from each of the first counted sequences. One alone could be an outlier."""
+    arranged, some = inputs.layout.arrange(stack), np.arange(_SOME)
+    sequence, position = some % arranged.shape[1], -1 if inputs.layout.reduce == "last" else 0
     if inputs.mask is not None:
         counted = xp.asarray(inputs.mask).reshape(len(inputs.mask), -1)
-        sequence, position = xp.unravel_index(counted.argmax(), counted.shape)
-    vector = arranged[:, sequence, xp.minimum(position, arranged.shape[2] - 1)]
+        so_far = counted.any(axis=1).cumsum()
+        sequence = xp.searchsorted(so_far, some % xp.maximum(so_far[-1], 1) + 1) % len(counted)
+        position = counted[sequence].argmax(axis=1)
+    vector = xp.sort(arranged[:, sequence, xp.minimum(position, arranged.shape[2] - 1)], axis=1)[:, _SOME // 2]
     return xp.where(xp.isfinite(vector), vector, 0)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
 from jaxsim._linalg.basics import divide, root, sum_squares
@@ -21,6 +21,8 @@ class Counted:
     samples: int
     devices: Devices
     count: Array
+    centre: "Counted | None" = None
+    """The rows whose mean is removed, if those are not all that count."""
 
     @staticmethod
     def of(keep: Bool[Array, " samples"] | None, samples: int, devices: Devices = Devices()) -> "Counted":  # noqa: B008
@@ -30,6 +32,11 @@ class Counted:
     @property
     def mask(self) -> Bool[Array, " samples"]:
         return jnp.ones(self.samples, bool) if self.keep is None else self.keep
+
+    @property
+    def numbers(self) -> Int[Array, " samples"]:
+        """The places of this device's rows among those of all devices."""
+        return jnp.arange(self.samples) + (self.samples * self.devices.index if self.devices.split else 0)
 
     def zero_others(self, x: Float[Array, "rows features"], rows: Cut = whole) -> Float[Array, "rows features"]:
         return x if self.keep is None else jnp.where(rows(self.keep, 0)[:, None], x, 0)
@@ -52,11 +59,13 @@ class Centred(NamedTuple):
 
 def center(x: Float[Array, "samples features"], counted: Counted) -> Centred:
     """A row is subtracted before the mean, so that an offset costs no digits and a constant layer is exactly zero."""
-    origin = counted.first_row(lambda row: x[row])
+    centre = counted.centre or counted
+    origin = centre.first_row(lambda row: x[row])
     x = counted.zero_others(x - origin[None])
     scale, finite = scale_of(x, counted.devices)
     x = jnp.where(finite, x, 0) * divide(1, scale)
-    mean = divide(counted.devices.sum(x.sum(axis=0)), counted.count.astype(x.dtype))
+    total = (x if centre is counted else centre.zero_others(x)).sum(axis=0)
+    mean = divide(counted.devices.sum(total), centre.count.astype(x.dtype))
     return Centred(counted.zero_others(x - mean[None]), origin, mean, scale, finite)
 
 

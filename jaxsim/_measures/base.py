@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsim._devices import Devices
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.rows import Rows
-from jaxsim._linalg.basics import Algorithm, divide, root, sum_squares, with_value
+from jaxsim._linalg.basics import divide, root, sum_squares, with_value
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.nuclear import Solver
 
@@ -121,6 +121,14 @@ class Measure:
         """The sums of a single pair, which can afford a second look at its rows."""
         return sums
 
+    def doubts(self, sums: Sums, hardware: Hardware) -> Bool[Array, ""] | None:
+        """Whether these sums have lost digits that `second_look` would keep. None if they never have."""
+        return None
+
+    def second_look(self, first: Any, rows: Rows) -> Sums:
+        """The sums of `first`, the engine's `Comparison` of these rows, in the same units by a slower way."""
+        raise NotImplementedError
+
     def finish(self, sums: Sums) -> Finished:
         """Finite scores with finite derivatives, and where they are defined. By default, the core's cosine."""
         return self.cosine(sums.core, sums.x.own, sums.y.own)
@@ -133,7 +141,7 @@ class Measure:
     def score(self, sums: Sums, undefined: float = np.nan) -> Float[Array, "..."]:
         """The scores. NaN or infinity in the input gives NaN whatever `undefined` is."""
         value, defined = self.finish(sums)
-        if sums.same is not None:
+        if sums.same is not None and self.diagonal is not None:
             value = jnp.where(sums.same, self.diagonal, value)
         value = jnp.where(defined & (sums.samples >= self.min_rows), value, undefined)
         return jnp.where(sums.x.finite & sums.y.finite, value, jnp.nan)
@@ -198,7 +206,7 @@ class CovarianceMeasure(Measure):
 class Edge(NamedTuple):
     """The rows or the columns of a Gram tile, shaped to broadcast against it."""
 
-    index: Int[Array, "..."]
+    sample: Int[Array, "..."]
     """Which sample each is; −1 for one that does not count."""
     norm: Float[Array, "..."]
     """Kᵢᵢ."""
@@ -207,15 +215,11 @@ class Edge(NamedTuple):
 class GramMeasure(CovarianceMeasure):
     """Linear CKA's kind. Its core is also the inner product of two Gram matrices, which may be the cheaper way."""
 
-    def product(self, hardware: Hardware) -> Algorithm:
-        """The fastest product that is accurate enough for its Gram matrices."""
-        return hardware.three_pass
-
     def entries(self, tile: Float[Array, "i j"], rows: Edge, columns: Edge, trace: Array, samples: Array) -> Array:
         """What the inner product takes in place of this part of a centred Gram matrix."""
         return tile
 
-    def own_square(self, square: Array, diagonal: Array, samples: Array) -> Array:
+    def own_square(self, square: Array, diagonal: Array, samples: Array) -> Any:
         """The `own` term that `prepare` would give, from the sum of the squared `entries` and Σ Kᵢᵢ²."""
         return square
 

@@ -41,8 +41,7 @@ class MutualKNN(SampleMeasure):
         devices = counted.devices
         everyone = Counted.of(devices.gather(counted.mask), len(x) * devices.shards)
         directions = Directions.of(devices.gather(x), everyone)
-        own = jnp.arange(len(x)) + (len(x) * devices.index if devices.split else 0)
-        found = nearest(directions, everyone, min(self.k, everyone.samples), own)
+        found = nearest(directions, everyone, min(self.k, everyone.samples), counted.numbers)
         return jnp.where(directions.usable & counted.mask[:, None], found, -1)
 
     def match(self, x: Int[Array, "n k"], y: Int[Array, "n k"], counted: Counted) -> Float[Array, ""]:

@@ -1,5 +1,6 @@
 """One batch as a state of its own."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,23 +9,33 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import Task, all_pairs, as_matrix, local_rows, on_devices, pair_sums
+from jaxsim._engine import Task, all_pairs, as_matrix, checked, doubted, local_rows, on_devices, pair_sums
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, fold, matmul
 from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.centring import center
-from jaxsim._measures.cka import DebiasedCKA
+from jaxsim._measures.debiased import DebiasedCKA
 from jaxsim._streaming.state import FORMAT_VERSION, SideState, Spec, State, add_pairs, merged
 
 
-def updated(state: State, inputs: Inputs, offsets: list[Float[Array, "2 columns"]]) -> State:
-    """`offsets` is what was subtracted from the inputs on the host."""
-    spec, dtype = state.spec, state.sides[0].scale.dtype
+def updated(state: State, inputs: Inputs, offsets: list[Float[Any, "2 columns"]], in_place: bool = False) -> State:
+    """`offsets` is what was subtracted from the inputs on the host. `in_place` gives up the old state's memory."""
+    if state.spec.exact:
+        return (_with_batch_in_place if in_place else _with_batch)(state, inputs, offsets)
+    return checked(partial(_with_minibatch, state, inputs))
 
-    def body(inputs: Inputs, devices: Devices, offsets: list[Array]) -> State:
-        return _exact(spec, dtype, inputs, devices, offsets) if spec.exact else _minibatch(spec, dtype, inputs, devices)
 
-    return merged(state, on_devices(body, inputs, None, offsets))
+def _with_exact_batch(state: State, inputs: Inputs, offsets: list[Array]) -> State:
+    return merged(state, on_devices(partial(_exact, state.spec, state.sides[0].scale.dtype), inputs, None, offsets))
+
+
+_with_batch, _with_batch_in_place = jax.jit(_with_exact_batch), jax.jit(_with_exact_batch, donate_argnums=0)
+
+
+@partial(jax.jit, static_argnums=2)
+def _with_minibatch(state: State, inputs: Inputs, careful: bool) -> tuple[State, Array]:
+    batch, doubt = on_devices(partial(_minibatch, state.spec, state.sides[0].scale.dtype, careful), inputs, None)
+    return merged(state, batch), doubt
 
 
 def _state(spec: Spec, counted: Array, skipped: Any, sides: list[SideState], cross: list[Array]) -> State:
@@ -58,15 +69,15 @@ def _exact(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices, offsets: li
     return _state(spec, counted.count, 0, sides, cross)
 
 
-def _minibatch(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices) -> State:
+def _minibatch(spec: Spec, dtype: Any, careful: bool, inputs: Inputs, devices: Devices) -> tuple[State, Any]:
     """The unbiased HSIC of a batch is its core / (n (n − 3)), and it is weighted by n."""
     rows, devices = local_rows(inputs, devices)
-    sums, sizes = pair_sums(rows, DebiasedCKA(), devices, Task()), rows.sizes
+    sums, sizes = pair_sums(rows, DebiasedCKA(), devices, Task(careful=careful)), rows.sizes
     weight = divide(1, (sums.samples - 3).astype(dtype))
     sides = []
     for size, summary, layers in zip(sizes, (sums.x, sums.y), all_pairs(sizes, True).T, strict=False):
         own = summary.take(np.unique(layers, return_index=True)[1])
-        squares = tuple(_pair(x.reshape(1, 1)) for x in (own.own * weight).astype(dtype))
+        squares = tuple(_pair(x.reshape(1, 1)) for x in (own.own.square * weight).astype(dtype))
         sides.append(
             SideState(
                 jnp.where(weight > 0, own.scale, 0).astype(dtype), own.finite, jnp.zeros((2, size), dtype), squares
@@ -77,4 +88,4 @@ def _minibatch(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices) -> Stat
     state = _state(
         spec, used, sums.samples - used, sides, [cores[i : i + 1, spec.first_column(i) :] for i in spec.strips]
     )
-    return jax.tree.map(devices.agree, state)
+    return jax.tree.map(devices.agree, state), doubted(sums, DebiasedCKA(), rows, devices)

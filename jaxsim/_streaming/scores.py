@@ -25,7 +25,7 @@ from jaxsim._linalg.basics import divide, matmul, pad_to, root
 from jaxsim._linalg.precise import in_axes
 from jaxsim._linalg.svd import svd
 from jaxsim._measures.base import CovarianceMeasure, Measure, Summary, Sums
-from jaxsim._measures.cka import DebiasedCKA
+from jaxsim._measures.debiased import DebiasedCKA, Own
 from jaxsim._streaming.state import State, count_as_float
 
 _SOLVING = 10  # operations for each d² that a column of padding costs in a solver
@@ -129,8 +129,10 @@ def _minibatch_sums(state: State) -> Sums:
     pairs = all_pairs(tuple(map(len, state.spec.widths)), True)
     squares = [jnp.concatenate([x[0, 0] for x in side.own]) for side in state.sides]
     x, y = (
-        Summary(state.sides[k].scale, state.sides[k].finite, squares[k], squares[k]).take(pairs[:, k]) for k in (0, -1)
+        Summary(state.sides[k].scale, state.sides[k].finite, squares[k], Own(squares[k], squares[k])).take(pairs[:, k])
+        for k in (0, -1)
     )
     distinct = np.flatnonzero((pairs[:, 0] != pairs[:, 1]) | (len(state.sides) == 2))
-    core = x.own.at[distinct].set(jnp.concatenate([strip[0, 0] for strip in state.cross])) if state.cross else x.own
+    core = x.own.square
+    core = core.at[distinct].set(jnp.concatenate([strip[0, 0] for strip in state.cross])) if state.cross else core
     return Sums(core, x, y, count_as_float(state))
