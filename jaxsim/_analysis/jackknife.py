@@ -87,9 +87,7 @@ def _leave_one_out(inputs: Inputs, measure: Measure) -> _LeaveOneOut:
 
     def direct(keep: Array) -> Array:
         return measure.score(
-            pair_sums(
-                rows._replace(keep=keep.ravel()), measure, Devices(), Task(careful=isinstance(measure, DebiasedCKA))
-            )
+            pair_sums(rows._replace(keep=keep.ravel()), measure, Devices(), Task(careful=measure.looks_twice))
         )[0]
 
     (xy, lost), (xx, lost_x), (yy, lost_y) = (

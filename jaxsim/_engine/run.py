@@ -32,14 +32,22 @@ def score_pair(measure: Measure, x: Any, y: Any, mask: Any, reduce: Reduce, feat
 
 def scores(inputs: Inputs, measure: Measure, task: Task) -> Float[Array, "..."]:
     """The matrix of scores, or one score for each of the task's pairs."""
-    return checked(lambda careful: _scores(inputs, measure, replace(task, careful=True) if careful else task))
+    if not measure.looks_twice:
+        return _scores(inputs, measure, task)[0]
+
+    def run(derivative: bool, measure: Measure, inputs: Inputs) -> Array:
+        """A derivative goes straight to the second look: both together would need twice the memory."""
+        look = lambda careful: _scores(inputs, measure, replace(task, careful=careful))  # noqa: E731
+        return look(True)[0] if derivative else checked(look)
+
+    return with_derivative_plan(run, measure, inputs) if is_traced(inputs) else run(False, measure, inputs)
 
 
 def checked(run: Callable[[bool], tuple[T, Array | None]]) -> T:
     """The result of `run(False)` unless that is in doubt. Outside `jit`, `run(True)` is compiled only then."""
     result, doubt = run(False)
     if is_traced(doubt):
-        return lax.cond(doubt, jax.checkpoint(lambda: run(True)[0]), lambda: result)
+        return lax.cond(doubt, lambda: run(True)[0], lambda: result)
     return run(True)[0] if doubt else result
 
 
@@ -69,15 +77,15 @@ def pair_sums(rows: Rows, measure: Measure, devices: Devices, task: Task) -> Sum
     return with_derivative_plan(run, measure, rows)
 
 
-def with_derivative_plan(run: Callable[[bool, Any, Any], Sums], measure: Measure, data: Any) -> Sums:
+def with_derivative_plan(run: Callable[[bool, Any, Any], T], measure: Measure, data: Any) -> T:
     """`run(False, measure, data)`, whose derivative is that of `run(True, ...)`: it needs held and graded layers."""
 
-    def rule(primals: tuple, tangents: tuple) -> tuple[Sums, Sums]:
+    def rule(primals: tuple, tangents: tuple) -> tuple[T, T]:
         leaves, tree = jax.tree.flatten(primals)
         directions = jax.tree.leaves(tangents, is_leaf=lambda t: isinstance(t, SymbolicZero))
         moving = [i for i, t in enumerate(directions) if not isinstance(t, SymbolicZero)]
 
-        def of_moving(*values: Array) -> Sums:
+        def of_moving(*values: Array) -> T:
             changed = dict(zip(moving, values, strict=True))
             return run(True, *tree.unflatten([changed.get(i, leaf) for i, leaf in enumerate(leaves)]))
 

@@ -85,6 +85,8 @@ class Measure:
     """Why a layer that is finite and not constant can still have no score."""
     saturating: ClassVar[tuple[int, ...]] = ()
     """The sides (0 for x, 1 for y) on which a layer of rank n − 1 gives the top score for any data."""
+    looks_twice: ClassVar[bool] = False
+    """Whether it has `doubts` and a `second_look`."""
     traced: ClassVar[tuple[str, ...]] = ()
     """The options that may be traced, and that change without a new compilation."""
 

@@ -45,6 +45,7 @@ class DebiasedCKA(GramMeasure):
     fewest_rows = 4
     also_undefined = "its U-centred kernel vanishes"
     needs_rows = True
+    looks_twice = True
 
     def prepare(self, layer: Moments, facts: Facts) -> Prepared:
         assert facts.diagonal is not None

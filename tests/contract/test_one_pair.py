@@ -5,6 +5,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from cases import each_family, each_measure, ignore_saturation
 from data import close, normal, related, rotation
 from lowering import check_lowering
