@@ -29,7 +29,7 @@ def linear(x: Any) -> Kernel:
     Array([[ 1., -1.],
            [-1.,  1.]], dtype=float32)
     """
-    return kernels.linear(as_features(x))
+    return kernels.linear(as_features(x, 1))
 
 
 def rbf(x: Any, *, bandwidth: float = 1.0) -> Kernel:
@@ -38,7 +38,7 @@ def rbf(x: Any, *, bandwidth: float = 1.0) -> Kernel:
     >>> rbf(np.random.default_rng(0).normal(size=(3, 10, 4))).shape
     (3, 10, 10)
     """
-    return kernels.rbf(as_features(x), RbfCKA(bandwidth))
+    return kernels.rbf(as_features(x, 4), RbfCKA(bandwidth))
 
 
 def center(k: Any) -> Kernel:

@@ -9,7 +9,8 @@ from typing import Any
 import chex
 from jaxtyping import Array, Float
 
-from jaxsim._analysis.jackknife import Interval, cka_influence, debiased_interval
+from jaxsim._analysis.interval import Interval, debiased_interval
+from jaxsim._analysis.jackknife import cka_influence
 from jaxsim._analysis.permutation import (
     PairwisePermutationTest,
     PermutationTest,
@@ -18,12 +19,15 @@ from jaxsim._analysis.permutation import (
     permuted_scores,
     summarise,
 )
-from jaxsim._inputs.checks import pair_inputs
-from jaxsim._inputs.layers import layer_sets, one_layer
+from jaxsim._inputs.arrays import is_traced
+from jaxsim._inputs.checks import checked_inputs, pair_inputs
+from jaxsim._inputs.layers import Layers, layer_sets, one_layer
 from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import check_limit
-from jaxsim._measures.guards import inputs_for
+from jaxsim._measures.base import Measure
+from jaxsim._measures.guards import apply
 from jaxsim._measures.registry import resolve
+from jaxsim._warn import warn
 
 __all__ = [
     "Interval",
@@ -60,8 +64,8 @@ def permutation_test(
     0.01
     """
     chosen = resolve(measure, measure_options)
-    inputs = inputs_for(chosen, [one_layer(x, "x"), one_layer(y, "y")], mask, reduce, feature_axis)
-    scores = permuted_scores(inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit))
+    sets = [one_layer(x, "x"), one_layer(y, "y")]
+    scores = _permuted(sets, chosen, key, permutations, memory_limit, mask, reduce, feature_axis)
     return PermutationTest(*(field[0, 0] for field in summarise(scores, chosen.distance)[:5]))
 
 
@@ -89,8 +93,7 @@ def pairwise_permutation_test(
     Array([[ True, False]], dtype=bool)
     """
     sets, chosen = layer_sets(layer_axis, a=a, b=a if b is None else b), resolve(measure, measure_options)
-    inputs = inputs_for(chosen, sets, mask, reduce, feature_axis)
-    scores = permuted_scores(inputs, chosen, permutation_keys(key, permutations, inputs), check_limit(memory_limit))
+    scores = _permuted(sets, chosen, key, permutations, memory_limit, mask, reduce, feature_axis)
     return pairwise_test(scores, chosen, sets[0].names, sets[1].names)
 
 
@@ -99,8 +102,9 @@ def interval(
 ) -> Interval:
     """A jackknife confidence interval for `debiased_cka`, in closed form at the cost of a few CKAs.
 
-    It is too narrow where a few samples dominate (see `influence`). NaN with fewer than 5 counted samples, or
-    sequences.
+    With `reduce="tokens"` it leaves out the pairs of tokens within a sequence, which raise `debiased_cka` even
+    for unrelated layers. It is too narrow where a few samples dominate, and warns of that outside `jit`. NaN with
+    fewer than 5 counted samples, or sequences.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> result = interval(x, x[:, :4])
@@ -109,7 +113,14 @@ def interval(
     """
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}.")
-    return debiased_interval(pair_inputs(x, y, mask, reduce, feature_axis), NormalDist().inv_cdf((1 + level) / 2))
+    inputs = pair_inputs(x, y, mask, reduce, feature_axis)
+    result, dominated = debiased_interval(inputs, NormalDist().inv_cdf((1 + level) / 2))
+    if not is_traced(dominated) and (names := [name for name, bad in zip("xy", dominated, strict=True) if bad]):
+        warn(
+            f"A few {'sequences' if reduce == 'tokens' else 'samples'} dominate {' and '.join(names)}, so this "
+            "interval is too narrow. Find them with stats.influence and mask them, or use many more samples."
+        )
+    return result
 
 
 def influence(
@@ -126,3 +137,8 @@ def influence(
     7
     """
     return cka_influence(pair_inputs(x, y, mask, reduce, feature_axis))
+
+
+def _permuted(sets: list[Layers], measure: Measure, key: Any, permutations: int, limit: Any, *rows: Any) -> Array:
+    keys, limit = permutation_keys(key, permutations, checked_inputs(sets, *rows)), check_limit(limit)
+    return apply(lambda inputs: permuted_scores(inputs, measure, keys, limit), measure, sets, *rows)

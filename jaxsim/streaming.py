@@ -71,7 +71,7 @@ def update(state: State, a: Any, b: Any = None, *, mask: Any = None) -> State:
     >>> update(init([x]), [x[:30]]).count
     30
     """
-    return updated(state, *checked_batch(state.spec, a, b, mask))
+    return updated(_readable(state), *checked_batch(state.spec, a, b, mask))
 
 
 def merge(state: State, other: State) -> State:
@@ -81,7 +81,7 @@ def merge(state: State, other: State) -> State:
     >>> merge(update(init([x]), [x[:30]]), update(init([x]), [x[30:]])).count
     200
     """
-    if state.spec != other.spec:
+    if _readable(state).spec != _readable(other).spec:
         field = next(name for name, value in vars(state.spec).items() if value != getattr(other.spec, name))
         values = " and ".join(repr(getattr(x.spec, field)) for x in (state, other))
         raise ValueError(f"Only states from the same init can be merged, but these differ in {field}: {values}.")
@@ -100,9 +100,7 @@ def compute(state: State, *, measure: Any = None, **measure_options: Any) -> Lay
     nbs       0
     0    1.0000
     """
-    spec = state.spec
-    if not is_traced(state) and (version := np.asarray(state.version).max()) > FORMAT_VERSION:
-        raise ValueError(f"This state has format version {version}, so it needs a later release of jaxsim.")
+    spec = _readable(state).spec
     chosen = resolve(("cka" if spec.exact else "debiased_cka") if measure is None else measure, measure_options)
     if (needed := estimator_of(chosen)) != spec.estimator:
         remedy = f"needs estimator={needed!r}" if needed else "needs all samples at once: use jaxsim.pairwise"
@@ -148,4 +146,11 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
             state = jax.block_until_ready(updated(state, *arguments, in_place=True))
     if state is None:
         raise ValueError("accumulate got no batches.")
+    return state
+
+
+def _readable(state: State) -> State:
+    """Under `jit` the version cannot be seen: there a later one is passed on, and its scores are NaN."""
+    if not is_traced(state.version) and (version := np.asarray(state.version).max()) > FORMAT_VERSION:
+        raise ValueError(f"This state has format version {version}, so it needs a later release of jaxsim.")
     return state

@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
 from jaxsim._engine import on_devices
-from jaxsim._inputs.checks import pair_inputs
+from jaxsim._inputs.checks import checked_inputs, on_narrowed
+from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.rows import Inputs, Reduce
 from jaxsim._limits import allowed, require
 from jaxsim._linalg.axes import graded_axes
@@ -28,13 +29,13 @@ def align(
     >>> np.allclose(y @ align(x, y), x, atol=1e-4)
     True
     """
-    inputs = pair_inputs(x, y, mask, reduce, feature_axis)
+    inputs = checked_inputs([one_layer(x, "x"), one_layer(y, "y")], mask, reduce, feature_axis)
     widths = [inputs.layout.width(side[0].shape) for side in inputs.sides]
     size = 8 * max(widths) ** 2 * inputs.dtype.itemsize
     require(
         size, allowed(None), f"align of {widths[0]:,} and {widths[1]:,} features", "Pool or project the layers first."
     )
-    return _alignment(inputs)
+    return on_narrowed(_alignment, inputs)
 
 
 @jax.jit

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
 from jaxsim._engine import Task, as_matrix, local_rows, on_devices, pair_sums, unsharded
-from jaxsim._inputs.checks import gather_inputs, pair_inputs
-from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.checks import checked_inputs, on_narrowed
+from jaxsim._inputs.layers import layer_sets, one_layer
 from jaxsim._inputs.rows import Inputs, Reduce
 from jaxsim._limits import check_limit
 from jaxsim._measures.bounds import Envelope, envelope_of, participation
@@ -51,7 +51,8 @@ def envelope(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", fe
     >>> int(e.rank_y), bool(e.lower <= e.tight_lower <= e.nbs <= e.tight_upper <= e.upper)
     (4, True)
     """
-    return _envelopes(pair_inputs(x, y, mask, reduce, feature_axis), Task(single=True))
+    inputs = checked_inputs([one_layer(x, "x"), one_layer(y, "y")], mask, reduce, feature_axis)
+    return on_narrowed(partial(_envelopes, task=Task(single=True)), inputs)
 
 
 def discrepancy(
@@ -74,7 +75,8 @@ def discrepancy(
     1.0
     """
     sets = layer_sets(layer_axis, a=a, b=b)
-    found = _envelopes(gather_inputs(sets, mask, reduce, feature_axis), Task(None, check_limit(memory_limit)))
+    task = Task(None, check_limit(memory_limit))
+    found = on_narrowed(partial(_envelopes, task=task), checked_inputs(sets, mask, reduce, feature_axis))
     within = len(sets) == 1
     tau, discordant = _orderings(found.cka, found.nbs, within)
     return Discrepancy(found, sets[0].names, sets[-1].names, tau, discordant, within)

@@ -76,7 +76,6 @@ def over_leading_axes(
     if not shape:
         return f(_kernel(k, center), _kernel(l, center), hardware)
 
-    # One batch for both: two batched LAPACK calls at once can deadlock JAX 0.10 on a CPU with few cores.
     stacks = [x.reshape(-1, *x.shape[-2:]) for x in (k, l)]
     each = jax.vmap(partial(_kernel, center=center))(jnp.concatenate(stacks))
 

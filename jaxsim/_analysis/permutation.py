@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
 from jaxsim._engine import Comparison, Task, as_matrix, checked, unsharded
-from jaxsim._inputs.arrays import is_traced
+from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, eps
 from jaxsim._measures.base import Measure
@@ -67,7 +67,7 @@ def permutation_keys(key: Any, permutations: int, inputs: Inputs) -> Array:
 
 
 def _warn_if_few_orders(inputs: Inputs, permutations: int) -> None:
-    mask = np.ones(inputs.sequences, bool) if inputs.mask is None else np.asarray(inputs.mask)
+    mask = np.ones(inputs.sequences, bool) if inputs.mask is None else to_numpy(inputs.mask)
     mask = mask.reshape(len(mask), -1)
     groups = np.unique(mask[mask.any(axis=1)], axis=0, return_counts=True)[1].tolist()
     if sum(math.lgamma(size + 1) for size in groups) < math.log(permutations) or 2 * len(groups) > sum(groups):

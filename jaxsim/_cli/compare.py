@@ -2,6 +2,7 @@
 
 import math
 from argparse import Namespace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,14 +12,15 @@ from tqdm.auto import tqdm
 
 from jaxsim import plot, streaming
 from jaxsim._analysis.permutation import PairwisePermutationTest, pairwise_test, permutation_keys, permuted_scores
-from jaxsim._analysis.sets import pairwise
 from jaxsim._cli.causes import cause_in_array, causes_in_state, report
 from jaxsim._cli.files import check_outputs, read_layers, row_options, write_outputs
+from jaxsim._engine import Task, scores
 from jaxsim._hardware import CPU
 from jaxsim._inputs.checks import checked_inputs, gather_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._limits import check_limit
 from jaxsim._measures.base import Measure
+from jaxsim._measures.guards import apply
 from jaxsim._measures.registry import all_options, resolve
 from jaxsim._results import LayerMatrix, number, table
 from jaxsim._streaming.scores import estimator_of
@@ -26,6 +28,7 @@ from jaxsim._streaming.state import Spec
 
 _HIGH_CHANCE = 0.1
 _ALPHA = 0.05
+_PATIENCE = 2  # seconds
 
 
 def compare(arguments: Namespace) -> None:
@@ -37,19 +40,19 @@ def compare(arguments: Namespace) -> None:
         paths.append(arguments.b or arguments.a)
         sets.append(read_layers(paths[1], arguments.layers_b or arguments.layers, arguments.layer_axis))
     limit, batch = check_limit(arguments.memory_limit), _batch_size(arguments, sets, rows, measure)
-    state = _streamed(sets, rows, batch, measure, limit) if batch else None
+    state = _streamed(sets, rows, batch, measure, limit, arguments.seed) if batch else None
 
-    def score(name: str, **options: Any) -> LayerMatrix:
+    def score(measure: Measure) -> LayerMatrix:
         if state is not None:
-            return streaming.compute(state, measure=name, **options)
-        return pairwise(*sets, measure=name, memory_limit=limit, **rows, **options)
+            return streaming.compute(state, measure=measure.name, **vars(measure))
+        return _scored(sets, rows, measure, limit)
 
-    result = score(measure.name, **options)
-    chance = np.asarray(score(level.name, **vars(level))) if (level := measure.chance()) else None
+    result = score(measure)
+    chance = np.asarray(score(level)) if (level := measure.chance()) else None
     test = _tested(sets, rows, measure, arguments) if arguments.permutations else None
     _print(result, chance, test)
     if state is not None and not state.spec.exact:
-        print(f"Minibatch estimate from batches of {batch}; {state.skipped} rows in batches under 4 were left out.")
+        print(f"Estimated from random batches of {batch}; {state.skipped} rows in batches under 4 were left out.")
 
     undefined = {}
     for side, (path, layers) in enumerate(zip(paths, sets, strict=True)):
@@ -64,6 +67,8 @@ def compare(arguments: Namespace) -> None:
     record = {"command": "compare", "measure": measure.name, "measure_options": options, "a": paths[0], "b": paths[-1]}
     record |= {"rows": result.rows, "columns": result.columns, "values": result.values, "chance": chance}
     record |= {"undefined": undefined, "streamed": state and {"estimator": state.spec.estimator, "batch_size": batch}}
+    if state is not None and not state.spec.exact:
+        record["streamed"]["seed"] = arguments.seed
     if test is not None:
         fields = {
             name: value for name, value in vars(test).items() if name not in ("value", "rows", "columns", "measure")
@@ -89,27 +94,43 @@ def _batch_size(arguments: Namespace, sets: list[Any], rows: dict[str, Any], mea
     return 2 ** int(math.log2(max(1, inputs.sequences * limit / (8 * size))))
 
 
-def _streamed(sets: list[Any], rows: dict[str, Any], size: int, measure: Measure, limit: int | None) -> streaming.State:
-    inputs = checked_inputs(layer_sets(None, a=sets[0]), **rows)
+def _scored(sets: list[Any], rows: dict[str, Any], measure: Measure, limit: int | None) -> LayerMatrix:
+    """`pairwise`, with a bar on a terminal once it has taken a while."""
+    layers = layer_sets(None, **dict(zip("ab", sets, strict=False)))
+    with tqdm(total=1, disable=None, delay=_PATIENCE, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
+        task = Task(None, limit, progress=None if bar.disable else lambda share: bar.update(min(share, 1 - bar.n)))
+        values = np.asarray(apply(lambda inputs: scores(inputs, measure, task), measure, layers, *rows.values()))
+    return LayerMatrix(jnp.asarray(values), layers[0].names, layers[-1].names, measure.name)
+
+
+def _streamed(
+    sets: list[Any], rows: dict[str, Any], size: int, measure: Measure, limit: int | None, seed: int
+) -> streaming.State:
+    """A minibatch estimate sees only what varies within a batch, and files are often sorted, so it draws its rows."""
+    inputs, estimator = checked_inputs(layer_sets(None, a=sets[0]), **rows), estimator_of(measure)
     sources = dict(zip("ab", sets, strict=False), mask=inputs.mask)
-    starts = range(0, inputs.sequences, size)
-    batches = [jax.tree.map(lambda x, at=at: x[at : at + size], sources) for at in starts]
+    parts: list[Any] = [np.s_[at : at + size] for at in range(0, inputs.sequences, size)]
+    if estimator == "minibatch":
+        order = np.random.RandomState(seed % 2**32).permutation(inputs.sequences)  # the same in every NumPy
+        parts = [np.sort(order[part]) for part in parts]
+    batches = (jax.tree.map(itemgetter(part), sources) for part in tqdm(parts, disable=None, unit="batch"))
     options = {"reduce": rows["reduce"], "feature_axis": rows["feature_axis"], "memory_limit": limit}
-    return streaming.accumulate(batches, estimator=estimator_of(measure), **options)
+    return streaming.accumulate(batches, progress=False, estimator=estimator, **options)
 
 
 def _tested(sets: list[Any], rows: dict[str, Any], measure: Measure, arguments: Namespace) -> PairwisePermutationTest:
     """`stats.pairwise_permutation_test`, a few permutations at a time so that a long run shows progress."""
     a, b = both = layer_sets(None, a=sets[0], b=sets[-1])
-    inputs = jax.device_put(gather_inputs(both, **rows, shift=measure.centred))
-    keys = permutation_keys(jax.random.key(arguments.seed), arguments.permutations, inputs)
+    limit = arguments.memory_limit
+    keys = permutation_keys(jax.random.key(arguments.seed), arguments.permutations, checked_inputs(both, **rows))
     size, pieces = min(len(keys), max(20, -(-len(keys) // 20))), []
+    inputs = gather_inputs(both, **rows, shift=measure.centred)
+    jax.eval_shape(lambda inputs: permuted_scores(inputs, measure, keys[:size], limit), inputs)  # refuses first
+    inputs = jax.device_put(inputs)
     with tqdm(total=len(keys), disable=None, unit="permutation") as bar:
         for at in range(0, len(keys), size):
-            scores = permuted_scores(
-                inputs, measure, keys[np.arange(at, at + size) % len(keys)], arguments.memory_limit
-            )
-            pieces.append(scores[bool(pieces) : 1 + len(keys) - at].block_until_ready())
+            found = permuted_scores(inputs, measure, keys[np.arange(at, at + size) % len(keys)], limit)
+            pieces.append(found[bool(pieces) : 1 + len(keys) - at].block_until_ready())
             bar.update(min(size, len(keys) - at))
     return pairwise_test(jnp.concatenate(pieces), measure, a.names, b.names)
 

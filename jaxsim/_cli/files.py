@@ -2,12 +2,13 @@
 
 import json
 import os
+import signal
 import tempfile
 import unicodedata
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -78,15 +79,25 @@ def check_outputs(arguments: Namespace) -> None:
             raise ValueError(f"Cannot write {arguments.plot}: use a name that ends in .png, .svg or .pdf.")
 
 
+@contextmanager
+def on_interrupt(handler: Any) -> Iterator[None]:
+    before = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def write_outputs(arguments: Namespace, result: dict[str, Any], draw: Callable[[], Any]) -> None:
     """Write both files in full before either replaces an existing one."""
-    options = {name: getattr(arguments, name) for name in ("mask", "reduce", "feature_axis", "layer_axis", "layers")}
+    names = "mask", "reduce", "feature_axis", "layer_axis", "layers", "layers_b"
+    options = {name: getattr(arguments, name) for name in names if name in arguments}
     record = _plain({"format_version": FORMAT_VERSION, **result, "input_options": options})
     writers: dict[Path | None, Callable[[Path], Any]] = {
         arguments.json: lambda path: path.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n"),
         arguments.plot: lambda path: save_figure(draw(), path),
     }
-    with ExitStack() as folders:
+    with on_interrupt(signal.default_int_handler), ExitStack() as folders:  # so that the drafts are removed
         drafts = {}
         for path, write in writers.items():
             if path is not None:

@@ -3,14 +3,18 @@
 import argparse
 import os
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
+from jax.errors import JaxRuntimeError
+
 from jaxsim._cli.compare import compare
 from jaxsim._cli.demo import demo
+from jaxsim._cli.files import on_interrupt
 from jaxsim._cli.profile import profile
 from jaxsim._inputs.rows import Reduce
 from jaxsim._measures.registry import MEASURES, all_options
@@ -63,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--batch-size", type=count, metavar="N", help="stream N samples at a time; larger files stream by themselves")
     add("--permutations", type=count, metavar="N", help="test each cell against N shuffles of the samples")
-    add("--seed", type=int, default=0, help="for the shuffles (default: 0)")
+    add("--seed", type=int, default=0, help="for the shuffles and the batches of debiased_cka (default: 0)")
 
     command = commands.add_parser("profile", parents=[shared], help="measure the class structure of each layer")
     command.set_defaults(run=profile)
@@ -86,7 +90,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    with warnings.catch_warnings():
+    # Python would handle Ctrl-C only once XLA's program returns.
+    with warnings.catch_warnings(), on_interrupt(signal.SIG_DFL):
         warnings.showwarning = lambda message, *_, **__: print(f"jaxsim: warning: {message}", file=sys.stderr)
         try:
             arguments.run(arguments)
@@ -98,6 +103,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except (OSError, ValueError, TypeError) as error:
             message = " ".join(str(error).splitlines())
+        except (MemoryError, JaxRuntimeError) as error:
+            if not (isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))):
+                raise
+            message = "Out of memory. Use fewer layers or samples, or for compare, --memory-limit or --batch-size."
         except KeyboardInterrupt:
             return 130
         else:

@@ -87,6 +87,7 @@ class CrossPlan(Plan):
                     return x.layer(pair[0]).cross(partner if order is None else partner.permuted(order), self.rows)
 
                 def compare(crosses: Array, chosen: Array) -> Array:
+                    job.report(len(chosen) / len(pairs))
                     i, j = jnp.asarray(pairs[places])[chosen].T
                     diagonal = None if diagonals is None else diagonals[i, j]
                     known = Pairs(found[0].take(i), found[-1].take(j), counted.count, diagonal)

@@ -34,7 +34,16 @@ class Comparison:
     ) -> "Comparison":
         pairs = all_pairs(rows.sizes, measure.symmetric) if task.pairs is None else np.array(task.pairs, np.int32)
         counted, options = rows.counted(devices), (task.memory_limit, derivative, devices.size, devices.shards, repeats)
-        job = Job(measure, rows.hardware, counted.samples, rows.widths, len(pairs), rows.dtype.itemsize, *options)
+        job = Job(
+            measure,
+            rows.hardware,
+            counted.samples,
+            rows.widths,
+            len(pairs),
+            rows.dtype.itemsize,
+            *options,
+            task.progress,
+        )
         plan = make_plan(job, task.route)
         return Comparison(job, plan, plan.storage.sides(rows, counted, measure.centred), counted, pairs)
 

@@ -1,10 +1,11 @@
 """What a call asks for, and the shapes of that work. A "side" is always a set of layers: 0 is `a`, and −1 is `b`."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Generic, TypeVar
+from functools import lru_cache, partial
+from typing import Any, Generic, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -29,6 +30,8 @@ class Task:
     """The job is one pair, and its score is wanted as a scalar."""
     careful: bool = False
     """Whether to take the measure's second look."""
+    progress: Callable[[float], Any] | None = None
+    """Called from the running program with each share of the work that it begins."""
     route: str | None = None
     """Overrides the planner, to test and time each route."""
 
@@ -50,6 +53,11 @@ class Job(Generic[M]):
     shards: int = 1
     repeats: int = 1
     """How often each pair is compared once the layers are prepared."""
+    progress: Callable[[float], Any] | None = None
+
+    def report(self, share: float) -> None:
+        if self.progress is not None:
+            jax.debug.callback(partial(self.progress, share))
 
     @property
     def budget(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._linalg.basics import fold, loop, matmul, pad_to
+from jaxsim._linalg.basics import fold, in_turn, loop, matmul, pad_to
 from jaxsim._linalg.blocks import Blocks, Cut, whole
 from jaxsim._linalg.svd import svd
 
@@ -75,7 +76,7 @@ class Layer:
 
         def reduce(*blocks: Array) -> Array:
             tall = jnp.concatenate(blocks)
-            return jnp.linalg.qr(pad_to(tall, max(width, len(tall)), width), mode="r")
+            return in_turn(partial(jnp.linalg.qr, mode="r"), pad_to(tall, max(width, len(tall)), width))
 
         own = fold(lambda i: reduce(lax.stop_gradient(self.block(rows, i))), rows.count, reduce)
         _, s, vt = svd(fold(lambda owner: self.devices.broadcast(own, owner), self.devices.shards, reduce))

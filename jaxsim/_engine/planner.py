@@ -1,5 +1,7 @@
 """Chooses among the plans that the routes offer. Nothing here touches an array."""
 
+from dataclasses import replace
+
 from jaxsim._engine import cross, samples, tiles
 from jaxsim._engine.job import Job
 from jaxsim._engine.route import Plan
@@ -7,6 +9,7 @@ from jaxsim._limits import allowed, require, size_text
 from jaxsim._warn import warn
 
 _ROUTES = {"cross": cross.plans, "tiles": tiles.plans, "samples": samples.plans}
+_ROOM = 1.06  # a size such as 1.0 MiB may be rounded down by 5%
 
 
 def make_plan(job: Job, route: str | None = None) -> Plan:
@@ -14,7 +17,14 @@ def make_plan(job: Job, route: str | None = None) -> Plan:
 
     With no limit the budget is only an aim: a plan may take f times as much, if it is more than f times as fast.
     """
-    plans = [plan for name, offered in _ROUTES.items() if route in (None, name) for plan in offered(job)]
+
+    def offers(job: Job) -> list[Plan]:
+        return [plan for name, offered in _ROUTES.items() if route in (None, name) for plan in offered(job)]
+
+    def least(plans: list[Plan]) -> int:
+        return min(plan.entries for plan in plans) * job.itemsize
+
+    plans = offers(job)
     limit = allowed(job.memory_limit, job.samples * job.columns * job.itemsize, job.hardware.ceiling)
 
     def within(size: int) -> list[Plan]:
@@ -22,7 +32,11 @@ def make_plan(job: Job, route: str | None = None) -> Plan:
 
     what = f"{job.measure.name} with {job.samples:,} samples and up to {job.widest:,} features a layer"
     remedy = "Raise the memory_limit of jaxsim.pairwise (--memory-limit), or use fewer samples, features or layers."
-    require(min(plan.entries for plan in plans) * job.itemsize, limit, what, remedy)
+    needed = least(plans)
+    # Plans grow with the limit, so the size in a refusal is tried first, with some room.
+    while needed > limit and (more := least(offers(replace(job, memory_limit=needed)))) > needed / _ROOM:
+        needed = int(more * _ROOM**2)
+    require(needed, limit, what, remedy)
     fitting = within(job.memory_limit or job.hardware.ceiling) or within(limit)
     plan = min(fitting, key=lambda plan: plan.cost * max(1, plan.entries / job.budget))
     needed = (plan.entries + plan.storage.beyond) * job.itemsize

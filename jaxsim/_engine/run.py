@@ -18,7 +18,7 @@ from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.rows import Inputs, Reduce, Rows
 from jaxsim._measures.base import Measure, Sums
-from jaxsim._measures.guards import differentiable, inputs_for
+from jaxsim._measures.guards import apply, differentiable
 
 T = TypeVar("T")
 _ONE_PAIR = Task(single=True)
@@ -26,8 +26,8 @@ _ONE_PAIR = Task(single=True)
 
 def score_pair(measure: Measure, x: Any, y: Any, mask: Any, reduce: Reduce, feature_axis: int) -> Float[Array, ""]:
     """The body of a measure's public function."""
-    inputs = inputs_for(measure, [one_layer(x, "x"), one_layer(y, "y")], mask, reduce, feature_axis)
-    return scores(inputs, measure, _ONE_PAIR)
+    sets = [one_layer(x, "x"), one_layer(y, "y")]
+    return apply(partial(scores, measure=measure, task=_ONE_PAIR), measure, sets, mask, reduce, feature_axis)
 
 
 def scores(inputs: Inputs, measure: Measure, task: Task) -> Float[Array, "..."]:
@@ -37,7 +37,8 @@ def scores(inputs: Inputs, measure: Measure, task: Task) -> Float[Array, "..."]:
 
     def run(derivative: bool, measure: Measure, inputs: Inputs) -> Array:
         """A derivative goes straight to the second look: both together would need twice the memory."""
-        look = lambda careful: _scores(inputs, measure, replace(task, careful=careful))  # noqa: E731
+        tasks = task, replace(task, careful=True, progress=None)
+        look = lambda careful: _scores(inputs, measure, tasks[careful])  # noqa: E731
         return look(True)[0] if derivative else checked(look)
 
     return with_derivative_plan(run, measure, inputs) if is_traced(inputs) else run(False, measure, inputs)

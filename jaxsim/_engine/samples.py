@@ -48,6 +48,7 @@ class SamplePlan(Plan):
             return counted.devices.sum(x.astype(summaries[0].scale.dtype))
 
         def describe(layer: Layer, order: Order = None) -> Any:
+            job.report(1 / (job.layers + 2 * len(pairs) * (not self.held)))
             return self.measure.describe((layer if order is None else layer.permuted(order)).dense(), counted)
 
         def match(x: Any, y: Any = None) -> Array:

@@ -106,9 +106,19 @@ def parts_in(parts: Parts, bucket: tuple[int, ...]) -> Parts:
 
 def read(parts: Parts, index: Array, f: Callable[[Array], Array]) -> Array:
     """`f` of one layer, chosen at run time, without stacking the parts."""
-    if len(parts) == 1:
-        return f(lax.dynamic_index_in_dim(parts[0], index, keepdims=False))
-    return pick([lambda x=x: f(x[0]) for x in parts], index)
+    if len(parts) > 1:
+        return pick([lambda x=x: f(x[0]) for x in parts], index)
+    (stack,), layer = parts, lambda: f(lax.dynamic_index_in_dim(parts[0], index, keepdims=False))
+    if stack.dtype != "bfloat16":
+        return layer()
+
+    def in_a_branch() -> Array:
+        """XLA for CPUs widens bfloat16 before it slices, and would lift that out of the loops, but not out of here."""
+        if len(stack) == 1:
+            return lax.cond(stack[0, 0, 0] > 0, layer, layer)
+        return pick([lambda i=i: f(stack.astype(jnp.float32)[i]) for i in range(len(stack))], index)
+
+    return lax.platform_dependent(cpu=in_a_branch, default=layer)
 
 
 def _stacked(parts: Parts, dtype: Any) -> Array:

@@ -36,9 +36,11 @@ class TilePlan(Plan):
 
     def run(self, job: Job[GramMeasure], sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
         blocks, sizes = Blocks.of(counted.samples, self.edge), [len(widths) for widths in job.widths]
+        steps = blocks.count * (blocks.count + 1) // 2
 
         def step(k: Any, diagonals: list[Any], strips: bool) -> tuple[Array, list[Array]]:
             """Step k joins each block with itself first, then with the next, the next but one, and so on."""
+            job.report(1 / steps)
             i, distance = k % blocks.count, k // blocks.count
             tile = partial(self._tile, job, counted, blocks, i, (i + distance) % blocks.count, strips)
             tiles, found = zip(*(side.each(tile, own) for side, own in zip(sides, diagonals, strict=True)), strict=True)
@@ -48,7 +50,7 @@ class TilePlan(Plan):
         if blocks.count == 1:
             total, diagonals = step(0, [None] * len(sides), True)
         else:
-            diagonals, steps = [side.each(Layer.norms) for side in sides], blocks.count * (blocks.count + 1) // 2
+            diagonals = [side.each(Layer.norms) for side in sides]
             # A second loop, for strips, would cost the backward pass a second copy of the gradient.
             first = 0 if job.derivative else blocks.count
             total = compensated_fold(lambda k: step(k + first, diagonals, False)[0], steps - first)

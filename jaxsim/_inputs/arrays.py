@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.experimental import multihost_utils
 
 from jaxsim._hardware import default_device, has_gpu, is_committed
 from jaxsim._warn import warn
@@ -15,10 +16,12 @@ AnyArray = jax.Array | np.ndarray
 
 
 def to_numpy(x: Any) -> np.ndarray:
-    """A host array from a PyTorch tensor, a pandas object or anything that NumPy reads."""
+    """A host array from a PyTorch tensor, a pandas object, an array on many hosts, or anything that NumPy reads."""
     if hasattr(x, "detach"):
         x = x.detach().cpu()
         return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        return multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
 
 

@@ -1,9 +1,10 @@
 """From a call's arguments to `Inputs`, with the layers checked against each other and the mask."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +14,9 @@ from jaxsim._inputs.arrays import AnyArray, as_mask, loses_digits, side_by_side
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.offsets import without_offsets
 from jaxsim._inputs.rows import Inputs, Layout, Shape
+
+T = TypeVar("T")
+_LARGE = 2**24  # entries
 
 
 def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int) -> Inputs:
@@ -24,7 +28,17 @@ def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int
 
 def gather_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int, *, shift: bool = True) -> Inputs:
     """`checked_inputs`, narrowed. With `shift`, for measures that ignore translation, offsets go first."""
-    inputs = checked_inputs(sets, mask, reduce, feature_axis)
+    return _narrowed(checked_inputs(sets, mask, reduce, feature_axis), shift)
+
+
+def on_narrowed(f: Callable[[Inputs], T], inputs: Inputs, shift: bool = True) -> T:
+    """`f` of checked inputs once they are narrowed. Where that is a large copy, `f` may refuse their shapes first."""
+    if sum(x.size for x in chain(*inputs.sides) if loses_digits(x)) > _LARGE:
+        jax.eval_shape(f, inputs)
+    return f(_narrowed(inputs, shift))
+
+
+def _narrowed(inputs: Inputs, shift: bool) -> Inputs:
     if shift:
         return without_offsets(inputs)[0]
     with np.errstate(over="ignore"):  # padding may hold anything

@@ -4,13 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from jaxsim._hardware import hardware_of
 from jaxsim._inputs.arrays import AnyArray, as_activations, compute_dtype, loses_digits, side_by_side
+from jaxsim._limits import allowed, require
 
 
-def as_features(x: Any) -> AnyArray:
+def as_features(x: Any, matrices: int) -> AnyArray:
+    """Refused if so many n x n `matrices` for each layer would be far too large."""
     x = as_activations(x, "x")
     x = x[:, None] if x.ndim == 1 else x
-    dtype = compute_dtype(x)
+    dtype, samples = compute_dtype(x), x.shape[-2]
+    size, limit = matrices * x.size // x.shape[-1] * samples * dtype.itemsize, hardware_of([x]).ceiling
+    remedy = "Pass the features to jaxsim.cka, jaxsim.nbs or jaxsim.pairwise instead, or use fewer samples."
+    require(size, allowed(None, x.size * dtype.itemsize, limit), f"The Gram matrix of {samples:,} samples", remedy)
     return (x - x[..., :1, :].astype(np.float64) if loses_digits(x) else x).astype(dtype)
 
 

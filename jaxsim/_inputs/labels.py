@@ -58,7 +58,7 @@ def _is_missing(label: Any) -> bool:
 def _counted(inputs: Inputs, shape: tuple[int, ...]) -> Any:
     if inputs.mask is None or is_traced(inputs.mask):
         return slice(None)
-    mask = np.asarray(inputs.mask).reshape(shape[0], -1)
+    mask = to_numpy(inputs.mask).reshape(shape[0], -1)
     return mask.any(axis=1) if len(shape) == 1 else np.broadcast_to(mask, (shape[0], math.prod(shape[1:]))).ravel()
 
 

@@ -1,7 +1,9 @@
 """The input options `mask`, `reduce` and `feature_axis`: what they do to the layers, inside `jit`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -13,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Real
 from jaxsim._devices import Devices
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.arrays import AnyArray, compute_dtype
+from jaxsim._linalg.basics import fused_sum
 from jaxsim._linalg.centring import Counted, unit_layer
 
 Reduce = Literal["flatten", "mean", "first", "last", "tokens"]
@@ -112,7 +115,13 @@ class Inputs:
         """Reduce the positions. Means lose their common offset, and keep their digits, unless asked."""
         mask = None if self.mask is None else self.mask.reshape(self.mask.shape[0], -1)
         stacks, reduce = self.stacks(), self.layout.reduce
-        sides = tuple(tuple(_reduce(x, mask, reduce, self.dtype, keep_offset) for x in s) for s in stacks)
+        turned = self.layout.feature_axis != -1 or any(self.axes)
+
+        def reduced(x: Array) -> Array:
+            whole = self.hardware.batches or (mask is None and x.dtype == self.dtype and not turned)
+            return _reduce(x, mask, reduce, partial(_mean, dtype=self.dtype, keep_offset=keep_offset, whole=whole))
+
+        sides = tuple(tuple(map(reduced, side)) for side in stacks)
         if mask is not None:
             mask = jnp.broadcast_to(mask, stacks[0][0].shape[1:3]).ravel() if reduce == "tokens" else mask.any(axis=1)
         return Rows(sides, mask, self.hardware)
@@ -126,14 +135,13 @@ def _reduce(
     x: Real[Array, "layers sequences positions features"],
     mask: Bool[Array, "sequences #positions"] | None,
     reduce: str,
-    dtype: np.dtype,
-    keep_offset: bool,
+    mean: Callable[..., Array],
 ) -> Real[Array, "layers samples features"]:
     if reduce == "tokens" or x.shape[2] == 1:
         return x.reshape(x.shape[0], -1, x.shape[3])
     mask = None if mask is None else jnp.broadcast_to(mask, x.shape[1:3])
     if reduce == "mean":
-        return _mean(x.astype(dtype), mask, keep_offset)
+        return mean(x, mask)
     if mask is None:
         return x[:, :, 0 if reduce == "first" else -1]
     at = jnp.argmax(mask, axis=1) if reduce == "first" else x.shape[2] - 1 - jnp.argmax(mask[:, ::-1], axis=1)
@@ -141,18 +149,23 @@ def _reduce(
 
 
 def _mean(
-    x: Float[Array, "layers sequences positions features"],
+    x: Real[Array, "layers sequences positions features"],
     mask: Bool[Array, "sequences positions"] | None,
+    dtype: np.dtype,
     keep_offset: bool,
+    whole: bool,
 ) -> Float[Array, "layers sequences features"]:
-    """The first counted vector is subtracted before the sum, so that a constant layer stays exactly constant."""
+    """The first counted vector is subtracted before the sum, so that a constant layer stays exactly constant.
+
+    `whole` says that XLA takes the plain sum without writing out its terms.
+    """
     sequence, position = (0, 0) if mask is None else jnp.unravel_index(jnp.argmax(mask), mask.shape)
+    x = x.astype(dtype)
     offset = lax.stop_gradient(x[:, sequence, position][:, None])
     offset = jnp.where(jnp.isfinite(offset), offset, 0)
-    x = x - offset[:, None]
-    if mask is None:
-        mean = x.mean(axis=2)
-    else:
-        mean = jnp.where(mask[None, :, :, None], x, 0).sum(axis=2)
-        mean /= jnp.maximum(mask.sum(axis=1), 1).astype(x.dtype)[None, :, None]
+    terms, count = x - offset[:, None], x.shape[2]
+    if mask is not None:
+        terms = jnp.where(mask[None, :, :, None], terms, 0)
+        count = jnp.maximum(mask.sum(axis=1), 1).astype(dtype)[None, :, None]
+    mean = (terms.sum(axis=2) if whole else fused_sum(terms, 2)) / count
     return mean + offset if keep_offset else mean

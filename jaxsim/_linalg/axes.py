@@ -13,19 +13,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsim._hardware import Hardware
-from jaxsim._linalg.basics import divide, eps, matmul, root, sum_squares
+from jaxsim._linalg.basics import divide, eps, in_turn, matmul, root, sum_squares
 from jaxsim._linalg.svd import pseudo_inverse
 
 
 def _plain_qr(x: Float[Array, "i j"]) -> tuple[Array, Array]:
     """Taking the columns by their norms at the outset stands in for pivoting."""
     order = jnp.argsort(-jnp.sum(x * x, axis=0))
-    q, r = jnp.linalg.qr(x[:, order])
+    q, r = in_turn(jnp.linalg.qr, x[:, order])
     return q, r.T[jnp.argsort(order)]
 
 
 def _pivoted_qr(x: Float[Array, "i j"]) -> tuple[Array, Array]:
-    q, r, order = jax.scipy.linalg.qr(x, mode="economic", pivoting=True)
+    q, r, order = in_turn(partial(jax.scipy.linalg.qr, mode="economic", pivoting=True), x)
     return q, r.T[jnp.argsort(order)]
 
 
@@ -74,7 +74,7 @@ def psd_factor(k: Float[Array, "n n"]) -> Float[Array, "n n"]:
     So are all below 8·eps·λmax if a gap sets them apart, as in a matrix of low rank. The usual cut at
     n·eps·λmax would drop most of a real layer.
     """
-    values, vectors = jnp.linalg.eigh(k)
+    values, vectors = in_turn(jnp.linalg.eigh, k)
     unit = eps(k) * values[-1]
     gap = ~jnp.any((values > 8 * unit) & (values < 256 * unit))
     noise = jnp.maximum(jnp.where(gap, 8 * unit, unit / 4), -1.5 * values[0])

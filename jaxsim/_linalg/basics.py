@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
@@ -60,6 +61,19 @@ def sum_squares(x: Float[Array, "... i j"]) -> Float[Array, "..."]:
     return jnp.sum(x * x, axis=(-2, -1))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def fused_sum(x: Array, axis: int) -> Array:
+    """Its terms are formed as they are added. XLA for CPUs writes out those of one sum, but not of two at once."""
+    both, start = (x, x != x), (np.zeros((), x.dtype), np.False_)
+    total, nan = lax.reduce(both, start, lambda p, q: (p[0] + q[0], p[1] | q[1]), (axis,))
+    return jnp.where(nan, jnp.nan, total)
+
+
+@fused_sum.defjvp
+def _fused_sum_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return fused_sum(primals[0], axis), tangents[0].sum(axis)
+
+
 def divide(x: ArrayLike, y: Array) -> Array:
     """x / y where y is positive, and 0 with a zero derivative elsewhere."""
     return jnp.where(y > 0, x / jnp.where(y > 0, y, 1), 0)
@@ -90,6 +104,14 @@ def after(x: Array, earlier: Array) -> Array:
     """`x`, but not before `earlier` is known: it gains a 0 that the compiler cannot foresee."""
     first, last = (jnp.abs(lax.stop_gradient(earlier).ravel()[at].astype(jnp.float32)) for at in (0, -1))
     return x + (first < -last)
+
+
+def in_turn(solve: Callable[[Array], Any], x: Array) -> Any:
+    """`solve(x)`, which `vmap` turns into a loop on a CPU. It has no reverse derivative.
+
+    A batched LAPACK call holds one of XLA's threads while it waits for the others, so two at once can deadlock.
+    """
+    return lax.platform_dependent(x, cpu=jax.custom_batching.sequential_vmap(lambda x: solve(x)), default=solve)
 
 
 def two_sum(x: Array, y: Array) -> tuple[Array, Array]:

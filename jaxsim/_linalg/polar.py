@@ -69,6 +69,11 @@ def polar(c: Float[Array, "i j"], algorithm: Algorithm = None) -> Float[Array, "
     return _newton_schulz(c, 1e-11 if c.dtype == jnp.float32 else 1e-20, algorithm, algorithm)
 
 
+def settled_polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
+    """`polar` as a constant, taken so far that not even rounding errors are left between 0 and 1."""
+    return _newton_schulz(c, eps(c) ** 3.5, None, None)
+
+
 def polar_tangent(c: Float[Array, "i j"], dc: Float[Array, "i j"]) -> Float[Array, "i j"]:
     """The derivative of the polar factor at constant rank.
 

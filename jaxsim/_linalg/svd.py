@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsim._linalg.basics import divide, eps, matmul
+from jaxsim._linalg.basics import divide, eps, in_turn, matmul
 
 _BATCHED = 32  # up to this size CUDA solves a whole batch in one call, and only by Jacobi
 
@@ -17,16 +17,24 @@ def _accurate(x: Array, vectors: bool) -> Any:
     """CUDA's default up to 1,024 wide is Jacobi, which is far less accurate than QR on a steep spectrum."""
     solve = partial(lax.linalg.svd, full_matrices=False, compute_uv=vectors)
     if max(x.shape[-2:]) <= _BATCHED:
-        return solve(x)
-    return lax.platform_dependent(x, cuda=partial(solve, algorithm=lax.linalg.SvdAlgorithm.QR), default=solve)
+        return in_turn(solve, x)
+    by_qr = partial(solve, algorithm=lax.linalg.SvdAlgorithm.QR)
+    return lax.platform_dependent(x, cuda=by_qr, default=partial(in_turn, solve))
 
 
 def svd(x: Float[Array, "... i j"]) -> tuple[Float[Array, "... i r"], Float[Array, "... r"], Float[Array, "... r j"]]:
     return _accurate(x, True)
 
 
+@jax.custom_jvp
 def singular_values(x: Float[Array, "... i j"]) -> Float[Array, "... r"]:
     return _accurate(x, False)
+
+
+@singular_values.defjvp
+def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    u, s, vt = svd(*primals)
+    return s, jnp.sum(u * matmul(tangents[0], vt.mT), axis=-2)
 
 
 @jax.custom_jvp

@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsim._linalg.basics import divide, eps, gram, matmul, root
+from jaxsim._linalg.basics import divide, eps, gram, in_turn, matmul, root
 
 _DEFLATED = 8  # directions; with 1, a quarter of the pairs of GPT-2 and BERT need an SVD
 
@@ -81,7 +81,7 @@ def tridiagonal_norm(
     square = lax.map(lambda one: _square(one, by_rows), c)
     norms = jnp.diagonal(square, axis1=1, axis2=2).T
     trace = norms.sum(0)
-    _, diagonal, off, _ = lax.linalg.tridiagonal(square, lower=True)
+    _, diagonal, off, _ = in_turn(lax.linalg.tridiagonal, square)
     unit = divide(1, trace)[None]
     diagonal, squares = diagonal.T * unit, jnp.pad((off.T * unit) ** 2, ((1, 0), (0, 0)))
     both = jnp.hstack([diagonal, diagonal + eps(c) * norms * unit]), jnp.hstack([squares, squares])

@@ -18,7 +18,7 @@ from jaxsim._inputs.rows import Reduce, Rows
 from jaxsim._linalg.axes import graded_axes, row_space
 from jaxsim._linalg.basics import clip, divide, matmul, root, sum_squares, with_value
 from jaxsim._linalg.nuclear import Method, Solver, nuclear_norm
-from jaxsim._linalg.polar import polar
+from jaxsim._linalg.polar import settled_polar
 from jaxsim._measures.base import CovarianceMeasure, Finished, Measure, Pairs, Sums, option
 from jaxsim._measures.registry import register
 
@@ -183,7 +183,7 @@ def refined_gap(nbs: Float[Array, ""], factors: Callable[[], Sequence[Array]], d
 
     def from_residual() -> Array:
         a, b = lax.stop_gradient(factors())
-        q = polar(devices.sum(matmul(b.T, a)))
+        q = settled_polar(devices.sum(matmul(b.T, a)))
         turned = matmul(b, q)
         square = devices.sum(sum_squares(a - turned) + sum_squares(b - matmul(turned, q.T)))
         return devices.agree(jnp.where(square > _resolution(square) ** 2, square / 2, 0))

@@ -1,36 +1,39 @@
 """What a measure's traits mean for its inputs: raw or shifted rows, a warning, and the derivatives it refuses."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxsim._inputs.arrays import is_traced
-from jaxsim._inputs.checks import gather_inputs
+from jaxsim._inputs.arrays import is_traced, to_numpy
+from jaxsim._inputs.checks import checked_inputs, on_narrowed
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs
 from jaxsim._measures.base import Measure
 from jaxsim._warn import warn
 
+T = TypeVar("T")
 
-def inputs_for(
-    measure: Measure, sets: list[Layers], mask: Any, reduce: str, feature_axis: int, axis_name: Hashable | None = None
-) -> Inputs:
-    inputs = gather_inputs(sets, mask, reduce, feature_axis, shift=measure.centred)
+
+def apply(
+    f: Callable[[Inputs], T], measure: Measure, sets: list[Layers], *rows: Any, axis_name: Hashable | None = None
+) -> T:
+    """`f` of the layers as the measure needs them. `rows` are the mask, `reduce` and `feature_axis`."""
+    inputs = checked_inputs(sets, *rows)
     if measure.saturating:
         shape = inputs.layout.samples(sets[0].shapes[0])
         samples = math.prod(shape) * (1 if axis_name is None else lax.axis_size(axis_name))
         if inputs.mask is not None and axis_name is None and not is_traced(inputs.mask):
-            rows = np.asarray(inputs.mask.reshape(shape[0], -1).sum(axis=1))
+            rows = to_numpy(inputs.mask).reshape(shape[0], -1).sum(axis=1)
             samples = int(np.count_nonzero(rows) if len(shape) == 1 else rows.sum() * samples // inputs.mask.size)
         sides = [[(s.describe(i), inputs.layout.width(own)) for i, own in enumerate(s.shapes)] for s in sets]
         warn_if_saturated(measure, sides, samples)
-    return inputs
+    return on_narrowed(f, inputs, measure.centred)
 
 
 def warn_if_saturated(measure: Measure, sides: list[list[tuple[str, int]]], samples: int) -> None:

@@ -26,7 +26,7 @@ from jaxsim._linalg.precise import in_axes
 from jaxsim._linalg.svd import svd
 from jaxsim._measures.base import CovarianceMeasure, Measure, Summary, Sums
 from jaxsim._measures.debiased import DebiasedCKA, Own
-from jaxsim._streaming.state import State, count_as_float
+from jaxsim._streaming.state import FORMAT_VERSION, State, count_as_float
 
 _SOLVING = 10  # operations for each d² that a column of padding costs in a solver
 
@@ -104,7 +104,8 @@ def stream_scores(state: State, measure: CovarianceMeasure, hardware: Hardware) 
             return known_sums(measure, hardware, sides, state.spec.widths, count_as_float(state), derivative)
 
         sums = with_derivative_plan(run, measure, state) if state.spec.exact else _minibatch_sums(state)
-        return as_matrix(measure.score(sums), tuple(map(len, state.spec.widths)))
+        values = jnp.where(state.version > FORMAT_VERSION, jnp.nan, measure.score(sums))
+        return as_matrix(values, tuple(map(len, state.spec.widths)))
 
     return unsharded(body, state, measure)
 

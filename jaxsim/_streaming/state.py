@@ -1,6 +1,6 @@
 """The state of a stream, and the merge of two. The fields are a stored format: see docs/scale.md."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -155,7 +155,7 @@ def merged(p: State, q: State) -> State:
     cross = (combine(p.cross[i], q.cross[i], layers[0][i], changes[-1][:, spec.first_column(i) :]) for i in spec.strips)
     low = p.counts[:, 1] + q.counts[:, 1]
     counts = jnp.stack([p.counts[:, 0] + q.counts[:, 0] + (low < p.counts[:, 1]), low], axis=1)
-    return replace(p, counts=counts, sides=tuple(sides), cross=tuple(cross))
+    return State(spec, jnp.maximum(p.version, q.version), counts, tuple(sides), tuple(cross))
 
 
 def _by_layer(change: Change, sizes: tuple[int, ...]) -> list[Change]:
