@@ -1,11 +1,19 @@
-"""The collectives that let one program serve one device or many."""
+"""The collectives that let one program serve one device or many.
+
+XLA for CPUs lets a collective overtake those inside a loop, and JAX 0.10 then mixes up their buffers. So a loop that
+holds collectives waits for all before it, and all after it wait for the loop.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
+
+from jaxsim._linalg.basics import after
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,13 @@ class Devices:
         """Join the devices' rows."""
         return lax.all_gather(x, self.axis, axis=axis, tiled=True) if self.split else x
 
-    def agree(self, x: Array) -> Array:
-        """Mark a value that every device computed as replicated, so that its gradient counts once."""
+    def agree(self, tree: Any) -> Any:
+        """Mark values that every device computed as replicated, so that their gradients count once."""
         if self.axis is None:
-            return x
-        return lax.psum(jnp.where(self.index == 0, x, 0), self.axis).astype(x.dtype)
+            return tree
+        first = after(self.index, tree) == 0
+        return jax.tree.map(lambda x: lax.psum(jnp.where(first, x, 0), self.axis).astype(x.dtype), tree)
+
+    def after(self, x: Array, earlier: Any) -> Array:
+        """`x`, for collectives that must wait for `earlier`."""
+        return after(x, earlier) if self.split else x

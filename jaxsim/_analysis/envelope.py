@@ -87,10 +87,13 @@ def _envelopes(inputs: Inputs, task: Task) -> Envelope:
     def body(inputs: Inputs, devices: Devices) -> Envelope:
         rows, devices = local_rows(inputs, devices, keep_offset=True)
         measures = CKA(), NBS(), SqrtCKA()
-        sums = [pair_sums(rows, measure, devices, task) for measure in measures]
+        sums, keep = [], rows.counted(devices).mask if devices.split else rows.keep
+        for measure in measures:
+            sums.append(pair_sums(rows._replace(keep=keep), measure, devices, task))
+            keep = jax.tree.map(lambda keep: keep & ~devices.after(jnp.bool(False), sums[-1]), keep)
         cka, nbs, sqrt_cka = (measure.score(own) for measure, own in zip(measures, sums, strict=True))
         ranks, ratios = (sums[2].x.own, sums[2].y.own), participation(sums[0].x) * participation(sums[0].y)
-        found = jax.tree.map(devices.agree, envelope_of(cka, nbs, sqrt_cka, ranks, ratios))
+        found = devices.agree(envelope_of(cka, nbs, sqrt_cka, ranks, ratios))
         if task.single:
             return jax.tree.map(lambda values: values[0], found)
         found = jax.tree.map(lambda values: as_matrix(values, rows.sizes), found)

@@ -5,7 +5,7 @@ from jaxsim._engine.custom import custom_scores, map_layers
 from jaxsim._engine.driver import Comparison, known_sums
 from jaxsim._engine.job import Indices, Task, all_pairs, as_matrix
 from jaxsim._engine.layer import Layer
-from jaxsim._engine.run import checked, doubted, pair_sums, score_pair, scores, with_derivative_plan
+from jaxsim._engine.run import checked, pair_sums, score_pair, scores, with_derivative_plan
 from jaxsim._engine.sharding import local_rows, on_devices, unsharded
 from jaxsim._engine.storage import buckets_of
 
@@ -21,7 +21,6 @@ __all__ = [
     "buckets_of",
     "checked",
     "custom_scores",
-    "doubted",
     "known_sums",
     "local_rows",
     "map_layers",

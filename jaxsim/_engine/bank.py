@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from jaxsim._devices import Devices
 from jaxsim._engine.layer import Layer
 from jaxsim._linalg.basics import after, loop, pad_to
-from jaxsim._linalg.centring import Counted
+from jaxsim._linalg.blocks import Cut
 from jaxsim._measures.base import Summary
 
 Buckets = tuple[tuple[int, ...], ...]
@@ -53,12 +53,12 @@ class Bank:
     def holding(self, stack: Float[Array, "layers samples width"], devices: Devices) -> "Bank":
         return replace(self, handles=stack, view=lambda x: Layer.of(x, devices), width=stack.shape[2], held=True)
 
-    def only(self, counted: Counted) -> "Bank":
-        """The layers with zeros in all other rows."""
+    def read_as(self, change: Callable[[Array, Cut], Array]) -> "Bank":
+        """The layers with `change(block, its rows)` in place of each block."""
 
         def view(handle: Any) -> Layer:
             layer = self.view(handle)
-            return replace(layer, read=lambda rows, columns: counted.zero_others(layer.read(rows, columns), rows))
+            return replace(layer, read=lambda rows, columns: change(layer.read(rows, columns), rows))
 
         return replace(self, view=view)
 
@@ -86,6 +86,25 @@ class Side:
     def summary(self, devices: Devices) -> Summary:
         scale, finite = self.ordered([(bank.scale, bank.finite) for bank in self.banks])
         return Summary(scale, finite, devices.sum(self.each(lambda layer: layer.trace())))
+
+
+@dataclass
+class Turns:
+    """Passes over banks one after the other, where their loops hold collectives."""
+
+    devices: Devices
+    done: Any
+
+    def wait(self, bank: Bank) -> Bank:
+        done = self.done
+        return bank.read_as(lambda x, _: after(x, done)) if self.devices.split else bank
+
+    def each(self, bank: Bank, f: Callable[..., Any], *per_layer: Any, together: bool = False) -> Any:
+        return self.note(self.wait(bank).each(f, *per_layer, together=together))
+
+    def note(self, found: Any) -> Any:
+        self.done = after(jnp.bool(False), (self.done, found))
+        return found
 
 
 def share(per_layer: Any, bank: Bank) -> Any:

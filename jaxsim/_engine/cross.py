@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine.bank import Bank, Side, by_buckets, share
+from jaxsim._engine.bank import Bank, Side, Turns, by_buckets, share
 from jaxsim._engine.job import Job
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.route import Found, Order, Plan, halvings, slowdown
@@ -66,21 +66,25 @@ class CrossPlan(Plan):
         # A set that meets itself is prepared once, unless its two roles differ.
         roles = [0, -1] if len(sides) == 2 or len(measure.maps) == 1 else [0]
         factored, ready, found = [self._factored(job, side, devices) for side in sides], [], []
+        squares = [jax.tree.map(lambda norm: devices.sum(jnp.sum(norm**2, axis=1)), own) for own in norms]
+        turns = Turns(devices, (summaries, squares, counted.count))
         for k in roles:
-            squares = jax.tree.map(lambda norm: devices.sum(jnp.sum(norm**2, axis=1)), norms[k])
-            facts = summaries[k].scale, summaries[k].trace, jnp.array(job.widths[k]), squares
-            side, own = self._prepared(job, factored[k], abs(k), counted, facts)
+            facts = summaries[k].scale, summaries[k].trace, jnp.array(job.widths[k]), squares[k]
+            side, own = self._prepared(job, factored[k], abs(k), counted, facts, turns)
             ready.append(side)
             found.append(summaries[k]._replace(own=own))
-        ready = self._graded(job, ready, devices)
+        ready = self._graded(job, ready, turns)
 
         def cores(order: Order) -> Array:
             diagonals = None
             if norms[0] is not None and norms[-1] is not None:
-                diagonals = devices.sum(matmul(norms[0], (norms[-1] if order is None else norms[-1][:, order]).T))
+                diagonals = matmul(norms[0], (norms[-1] if order is None else norms[-1][:, order]).T)
+                diagonals = devices.sum(devices.after(diagonals, turns.done))
+
+            last = Turns(devices, (turns.done, diagonals))
 
             def of_banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
-                x, y = ready[0].banks[p], ready[-1].banks[q]
+                x, y = last.wait(ready[0].banks[p]), ready[-1].banks[q]
 
                 def cross(pair: Array) -> Array:
                     partner = y.layer(pair[1])
@@ -93,7 +97,7 @@ class CrossPlan(Plan):
                     known = Pairs(found[0].take(i), found[-1].take(j), counted.count, diagonal)
                     return measure.compare(crosses, known, self.solver)
 
-                return self._over_pairs(cross, compare, indices, devices)
+                return last.note(self._over_pairs(cross, compare, indices, devices))
 
             return by_buckets(of_banks, ready[0].buckets, ready[-1].buckets, pairs)
 
@@ -112,7 +116,7 @@ class CrossPlan(Plan):
         return Side((*(bank for bank in side.banks if not job.is_wide(bank.width)), factors.holding(stack, devices)))
 
     def _prepared(
-        self, job: Job[CovarianceMeasure], side: Side, k: int, counted: Counted, facts: tuple
+        self, job: Job[CovarianceMeasure], side: Side, k: int, counted: Counted, facts: tuple, turns: Turns
     ) -> tuple[Side, Any]:
         """The layers as the measure maps them, and the measure's own terms."""
 
@@ -121,22 +125,22 @@ class CrossPlan(Plan):
 
         banks, own = [], []
         for bank in side.banks:
-            found = bank.each(prepare, *share(facts, bank), bank.offset, together=self.layers_together)
+            found = turns.each(bank, prepare, *share(facts, bank), bank.offset, together=self.layers_together)
             banks.append(bank if found.axes is None else self._mapped(bank, found.axes, counted.devices))
             own.append(found.own)
         return Side(tuple(banks)), side.ordered(own)
 
-    def _graded(self, job: Job, sides: list[Side], devices: Devices) -> list[Side]:
+    def _graded(self, job: Job, sides: list[Side], turns: Turns) -> list[Side]:
         """The layers in the axes that the solver needs."""
         axes = lambda layer: graded_axes(layer.covariance(), job.hardware)  # noqa: E731
         wanted = [b for k, side in enumerate(sides) if k in self.solver.graded for b in side.banks if not b.graded]
         twins = len(wanted) == 2 and all(b.held and (len(b.members), b.width) == (1, wanted[0].width) for b in wanted)
         if twins and job.hardware.batches:  # one loop for both: a TPU's compiler is slow on each QR
             handles = jax.tree.map(lambda *x: lax.stop_gradient(jnp.concatenate(x)), *(b.handles for b in wanted))
-            found = iter(replace(wanted[0], handles=handles).each(axes, together=False)[:, None])
+            found = iter(turns.each(replace(wanted[0], handles=handles), axes)[:, None])
         else:
-            found = (bank.each(axes, together=self.layers_together) for bank in wanted)
-        graded = {id(bank): self._mapped(bank, next(found), devices) for bank in wanted}
+            found = (turns.each(bank, axes, together=self.layers_together) for bank in wanted)
+        graded = {id(bank): self._mapped(bank, next(found), turns.devices) for bank in wanted}
         return [Side(tuple(graded.get(id(bank), bank) for bank in side.banks)) for side in sides]
 
     def _mapped(self, bank: Bank, axes: Float[Array, "layers width new"], devices: Devices) -> Bank:
@@ -170,7 +174,7 @@ class CrossPlan(Plan):
                 return compare(lax.psum_scatter(repeated(chunk.ravel()), devices.axis, tiled=True), mine)
             return compare(repeated(mine), mine)
 
-        cores = (lax.map if self.saved else loop)(step, jnp.asarray(chunks))
+        cores = (lax.map if self.saved and len(chunks) > 1 else loop)(step, jnp.asarray(chunks))
         if devices.axis is not None:
             mine = (jnp.arange(size) == devices.index)[None, :, None]
             cores = lax.psum(jnp.where(mine, cores[:, None], 0), devices.axis)
@@ -209,7 +213,9 @@ def _plans_for(
         preparing.append((layers, max(work, wide * 4 * n * max(widths))))  # a QR takes four copies of its layer
         edge, remapped = max(edge, rank), remapped or (mapped and reused and not cached)
     one_layer, all_layers = max(work for _, work in preparing), max(layers * work for layers, work in preparing)
-    layers_together = hardware.batches and kept + all_layers <= job.budget
+    # Nothing can order the collectives of a backward pass on a CPU (see `_devices`), so they stay out of loops.
+    loopless = job.derivative and job.shards > 1 and not hardware.batches
+    layers_together = (hardware.batches or loopless) and kept + all_layers <= job.budget
     solves = job.measure.solver is not None
     solving = (_SOLVING[hardware.lapack] * edge + _QUADRATURE) * edge if solves else 2 * edge * edge
     alive = min(len(storage.buckets[0]) * len(storage.buckets[-1]), job.pairs, 2)  # two banks' buffers can overlap
@@ -229,7 +235,8 @@ def _plans_for(
     wanted = _SMALL_BATCH if together and not hardware.batches else hardware.batch
     # Batched products copy their operands, which count a quarter since they pass quickly.
     batch = max(1, min(-(-job.pairs // job.devices), wanted // (edge * max(edge, best // 4 * together)), _MOST_PAIRS))
-    found = [plan(best, batch, saved=True)] * (job.derivative and solves)
+    found = [plan(best, -(-job.pairs // job.devices), saved=solves)] * loopless
+    found += [plan(best, batch, saved=True)] * (job.derivative and solves)
     found += [plan(best, size) for size in halvings(batch, 1)]
     return found + ([] if held else [plan(rows, 1) for rows in halvings(best, _FEWEST_ROWS)])
 

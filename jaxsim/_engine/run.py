@@ -52,20 +52,14 @@ def checked(run: Callable[[bool], tuple[T, Array | None]]) -> T:
     return run(True)[0] if doubt else result
 
 
-def doubted(sums: Sums, measure: Measure, rows: Rows, devices: Devices) -> Array | None:
-    return jax.tree.map(devices.agree, measure.doubts(sums, rows.hardware))
-
-
 @partial(jax.jit, static_argnums=2)
 def _scores(inputs: Inputs, measure: Measure, task: Task) -> tuple[Array, Array | None]:
     def body(inputs: Inputs, devices: Devices, measure: Measure) -> tuple[Array, Array | None]:
         rows, devices = local_rows(inputs, devices, keep_offset=not measure.centred)
         sums = pair_sums(rows, measure, devices, task)
-        values = devices.agree(
-            measure.score(measure.sharpened(sums, rows, devices) if task.single else sums, task.undefined)
-        )
+        values = measure.score(measure.sharpened(sums, rows, devices) if task.single else sums, task.undefined)
         values = values[0] if task.single else values if task.pairs else as_matrix(values, rows.sizes)
-        return values, doubted(sums, measure, rows, devices)
+        return devices.agree((values, measure.doubts(sums, rows.hardware)))
 
     return on_devices(body, inputs, task.axis_name, measure)
 

@@ -3,6 +3,7 @@
 Linear CKA takes it too where many permutations reuse its whole Gram matrices.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim._engine.bank import Side, by_buckets
+from jaxsim._engine.bank import Side, Turns, by_buckets
 from jaxsim._engine.job import Job
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.route import Found, Order, Plan
@@ -43,9 +44,14 @@ class SamplePlan(Plan):
 
     def run(self, job: Job, sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
         summaries = [side.summary(counted.devices) for side in sides]
+        turns = Turns(counted.devices, (summaries, counted.count))
+
+        def each(side: Side, f: Callable[[Layer], Any]) -> Any:
+            return side.ordered([turns.each(bank, f) for bank in side.banks])
 
         def total(x: Array) -> Array:
-            return counted.devices.sum(x.astype(summaries[0].scale.dtype))
+            x = counted.devices.after(x.astype(summaries[0].scale.dtype), turns.done)
+            return turns.note(counted.devices.sum(x)) if counted.devices.split else x
 
         def describe(layer: Layer, order: Order = None) -> Any:
             job.report(1 / (job.layers + 2 * len(pairs) * (not self.held)))
@@ -56,7 +62,7 @@ class SamplePlan(Plan):
 
         def made_again(order: Order) -> Array:
             def of_banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
-                x, y = sides[0].banks[p], sides[-1].banks[q]
+                x, y = turns.wait(sides[0].banks[p]), turns.wait(sides[-1].banks[q])
                 return total(loop(lambda at: match(describe(x.layer(at[0])), describe(y.layer(at[1]), order)), indices))
 
             return by_buckets(of_banks, sides[0].buckets, sides[-1].buckets, pairs)
@@ -72,12 +78,12 @@ class SamplePlan(Plan):
             return total(loop(one, jnp.asarray(pairs)))
 
         if self.held:
-            held = [side.each(describe, together=False) for side in sides]
+            held = [each(side, describe) for side in sides]
             own = [total(jax.vmap(match)(x)) for x in held]
             # With the layers last, a permutation moves runs of memory instead of single entries.
             layers_last: Any = held[-1].transpose(1, 2, 0) if isinstance(self.measure, KernelMeasure) else None
         else:
-            own = [total(side.each(lambda layer: match(describe(layer)), together=False)) for side in sides]
+            own = [total(each(side, lambda layer: match(describe(layer)))) for side in sides]
         if isinstance(job.measure, GramMeasure):
             squares = (side.each(lambda layer: jnp.sum(layer.norms() ** 2)) for side in sides)
             own = [job.measure.own_square(x, next(squares), counted.count) for x in own]

@@ -143,9 +143,10 @@ def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: boo
     def raw(index: Array, cut_rows: Cut, cut_columns: Cut, then: Callable[[Array], Array]) -> Array:
         return read(parts, index, lambda x: then(cut_columns(pad_to(cut_rows(x, 0), width), 1).astype(dtype)))
 
-    def survey(index: Array) -> tuple[Array, ...]:
-        origin = centre.first_row(lambda at: raw(index, lambda x, _: x[at][None], whole, lambda x: x[0]))
+    def first_rows(at: Any) -> Array:
+        return lax.map(lambda index: raw(index, lambda x, _: x[at][None], whole, lambda x: x[0]), numbers)
 
+    def survey(index: Array, origin: Array) -> tuple[Array, ...]:
         def of_chunk(chunk: Array) -> tuple[Array, Array]:
             first = columns.cut(origin, chunk)[None]
 
@@ -157,11 +158,13 @@ def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: boo
 
             return fold(of_block, rows.count, lambda p, q: (p[0] + q[0], jnp.maximum(p[1], q[1])))
 
-        total, largest = map(columns.join, loop(of_chunk, jnp.arange(columns.count)))
-        scale, finite = scale_of(largest + 0 * total, devices)  # a sum never drops NaN
-        return origin, divide(devices.sum(total), centre.count.astype(dtype)), scale, finite
+        return tuple(map(columns.join, loop(of_chunk, jnp.arange(columns.count))))
 
-    origins, means, scales, finite = lax.map(survey, jnp.arange(len(members)))
+    numbers = jnp.arange(len(members))
+    origins = centre.first_row(first_rows)
+    totals, largest = lax.map(lambda layer: survey(*layer), (numbers, origins))
+    scales, finite = jax.vmap(lambda x: scale_of(x, devices))(largest + 0 * totals)  # a sum never drops NaN
+    means = divide(devices.sum(totals), centre.count.astype(dtype))
 
     def view(index: Array) -> Layer:
         def block(cut_rows: Cut, cut_columns: Cut) -> Array:
@@ -176,4 +179,4 @@ def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: boo
         return Layer(block, rows, columns, devices)
 
     offset = jnp.sum(((origins + means) * divide(1, scales)[:, None]) ** 2, axis=1)
-    return Bank(members, width, scales, finite, offset, jnp.arange(len(members)), view, held=False)
+    return Bank(members, width, scales, finite, offset, numbers, view, held=False)

@@ -100,10 +100,13 @@ def pad_to(x: Array, *shape: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - len(shape)) + missing) if any(map(any, missing)) else x
 
 
-def after(x: Array, earlier: Array) -> Array:
-    """`x`, but not before `earlier` is known: it gains a 0 that the compiler cannot foresee."""
-    first, last = (jnp.abs(lax.stop_gradient(earlier).ravel()[at].astype(jnp.float32)) for at in (0, -1))
-    return x + (first < -last)
+def after(x: Array, earlier: Any) -> Array:
+    """`x`, but not before all arrays in `earlier` are known: it gains a 0 that the compiler cannot foresee."""
+    never = jnp.bool(False)
+    for leaf in jax.tree.leaves(lax.stop_gradient(earlier)):
+        first, last = (jnp.abs(jnp.ravel(leaf)[at].astype(jnp.float32)) for at in (0, -1))
+        never |= first < -last
+    return x + never
 
 
 def in_turn(solve: Callable[[Array], Any], x: Array) -> Any:

@@ -16,7 +16,7 @@ from jaxsim._engine import Comparison, Layer, Side, score_pair
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.rows import Reduce, Rows
 from jaxsim._linalg.basics import divide, eps, fold, gram, matmul, root, sum_squares
-from jaxsim._linalg.blocks import Blocks
+from jaxsim._linalg.blocks import Blocks, Cut, whole
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.nuclear import Solver
 from jaxsim._measures.base import Edge, Facts, Finished, GramMeasure, Moments, Pairs, Prepared, Sums
@@ -78,14 +78,16 @@ class DebiasedCKA(GramMeasure):
         """The engine compares the other rows, centred on themselves. The entries of those apart are formed directly."""
         counted, storage, (i, j) = first.counted, first.plan.storage, first.pairs.T
         apart = _largest_rows(lambda left: storage.sides(lax.stop_gradient(rows), left, True), counted)
+        plain, found, devices = first.sums(), [], counted.devices
+        apart = devices.after(apart, (plain.x.scale, plain.y.scale))
         rest = Counted.of(counted.mask & ~apart, counted.samples, counted.devices)
         sides = storage.sides(rows, replace(counted, centre=rest), True)
-        others = [Side(tuple(bank.only(rest) for bank in side.banks)) for side in sides]
+        others = [Side(tuple(bank.read_as(rest.zero_others) for bank in side.banks)) for side in sides]
         sums = Comparison(first.job, first.plan, others, rest, first.pairs).sums()
         # A block of terms takes about a quarter of the memory that the plan has counted.
         terms = 4 * 3 * (_ROUNDS * _APART * first.job.layers + storage.chunk([first.job.widest], counted.samples))
+        apart = devices.after(apart, sums)
         cores, squares, sizes = _added(sides, apart, counted, rest, max(first.plan.entries // terms, _APART))
-        plain, found = first.sums(), []
         for k, layers, summary, old in ((0, i, sums.x, plain.x), (-1, j, sums.y, plain.y)):
             unit = divide(summary.scale, old.scale) ** 2
             own = _own((summary.own.square + squares[k][layers]) * unit**2, sizes[k][layers] * unit**2)
@@ -143,7 +145,7 @@ def _largest_rows(centred: Any, counted: Counted) -> Bool[Array, " samples"]:
 
     # Only the type of the first call is used, as in `fold`.
     none = jnp.zeros_like(one_round(jnp.zeros(counted.samples, bool), None)[0])
-    return lax.scan(one_round, none, length=_ROUNDS)[0]
+    return lax.scan(one_round, none, length=_ROUNDS, unroll=devices.split)[0]
 
 
 def _added(
@@ -159,11 +161,18 @@ def _added(
     n, r = (jnp.maximum(c.count, 3).astype(sides[0].banks[0].scale.dtype) for c in (counted, rest))
     most = min(_ROUNDS * _APART, counted.samples * devices.shards)
     places = jnp.nonzero(devices.gather(apart), size=most, fill_value=-1)[0] - counted.numbers[0]
-    here = (places >= 0) & (places < counted.samples)
+    here, others = (places >= 0) & (places < counted.samples), counted.mask & ~apart
 
-    def tops(layer: Layer, chunk: Any) -> Float[Array, "apart columns"]:
-        own = layer.read(lambda x, axis: jnp.take(x, places, axis, mode="clip"), layer.columns.cutter(chunk))
-        return devices.sum(jnp.where(here[:, None], layer.columns.fresh(own, chunk, axis=1), 0))
+    def own_tops(layer: Layer, columns: Cut = whole) -> Float[Array, "apart columns"]:
+        return jnp.where(here[:, None], layer.read(lambda x, axis: jnp.take(x, places, axis, mode="clip"), columns), 0)
+
+    def tops(layer: Layer, chunk: Any, gathered: Array | None) -> Float[Array, "apart columns"]:
+        cut = layer.columns.cutter(chunk)
+        found = own_tops(layer, cut) if gathered is None else cut(gathered[:, : layer.columns.length], 1)
+        return layer.columns.fresh(found, chunk, axis=1)
+
+    # Sharded layers are narrow, so these are small.
+    gathered = [devices.sum(side.each(own_tops)) if devices.split else None for side in sides]
 
     def weighted(terms: list[Float[Array, "layers kinds terms"]], weights: Array) -> tuple[Array, list, list]:
         cores = matmul(terms[0].transpose(1, 0, 2), terms[-1].transpose(1, 2, 0)) * weights[:, None, None]
@@ -171,22 +180,26 @@ def _added(
         return cores.sum(axis=0), [x.sum(axis=1) for x in squares], [jnp.abs(x).sum(axis=1) for x in squares]
 
     def with_the_rest(block: Any) -> tuple[Array, list, list]:
-        def terms(layer: Layer) -> Array:
+        def terms(layer: Layer, gathered: Array | None) -> Array:
             def of_chunk(chunk: Any) -> Array:
                 x = rest.zero_others(layer.window(blocks, block, chunk), blocks.cutter(block))
-                return jnp.concatenate([matmul(tops(layer, chunk), x.T), jnp.sum(x * x, axis=1)[None]])
+                return jnp.concatenate([matmul(tops(layer, chunk, gathered), x.T), jnp.sum(x * x, axis=1)[None]])
 
             k = fold(of_chunk, layer.columns.count)
             return jnp.concatenate([k, (k[:-1].sum(axis=0) - k[-1])[None]])
 
-        return weighted([side.each(terms) for side in sides], jnp.array([2] * most + [2 / (r - 2), -2 / (n - 2)]))
+        found = [side.each(terms, own) for side, own in zip(sides, gathered, strict=True)]
+        return weighted(found, jnp.array([2] * most + [2 / (r - 2), -2 / (n - 2)]))
 
-    def among_themselves(layer: Layer) -> Array:
-        k = fold(lambda chunk: gram(tops(layer, chunk)), layer.columns.count) * (1 - jnp.eye(most, dtype=n.dtype))
-        trace = devices.sum(jnp.where(rest.mask, layer.norms(), 0).sum())
+    def among_themselves(layer: Layer, gathered: Array | None, trace: Array) -> Array:
+        k = fold(lambda chunk: gram(tops(layer, chunk, gathered)), layer.columns.count) * (
+            1 - jnp.eye(most, dtype=n.dtype)
+        )
         single = jnp.pad(jnp.stack([trace, k.sum() - trace])[:, None], ((0, 0), (0, most - 1)))
         return jnp.concatenate([k, k.sum(axis=0)[None], single])
 
     weights = jnp.array([1] * most + [-2 / (n - 2), -1 / (r - 1) / (r - 2), 1 / (n - 1) / (n - 2)])
     border = jax.tree.map(devices.sum, fold(with_the_rest, blocks.count))
-    return jax.tree.map(jnp.add, border, weighted([side.each(among_themselves) for side in sides], weights))
+    traces = (devices.sum(jnp.where(others[None], side.each(Layer.norms), 0).sum(axis=1)) for side in sides)
+    corner = [side.each(among_themselves, own, next(traces)) for side, own in zip(sides, gathered, strict=True)]
+    return jax.tree.map(jnp.add, border, weighted(corner, weights))

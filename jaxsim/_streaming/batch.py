@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import Task, all_pairs, as_matrix, checked, doubted, local_rows, on_devices, pair_sums
+from jaxsim._engine import Task, all_pairs, as_matrix, checked, local_rows, on_devices, pair_sums
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, fold, matmul
 from jaxsim._linalg.blocks import Blocks
@@ -88,4 +88,4 @@ def _minibatch(spec: Spec, dtype: Any, careful: bool, inputs: Inputs, devices: D
     state = _state(
         spec, used, sums.samples - used, sides, [cores[i : i + 1, spec.first_column(i) :] for i in spec.strips]
     )
-    return jax.tree.map(devices.agree, state), doubted(sums, DebiasedCKA(), rows, devices)
+    return devices.agree((state, DebiasedCKA().doubts(sums, rows.hardware)))
