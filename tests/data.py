@@ -24,7 +24,8 @@ def relative(actual, expected):
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
 
 
-def close(actual, expected, atol=3e-6, rtol=3e-6, nan=False):
+def close(actual, expected, atol=5e-7, rtol=5e-7, nan=False):
+    """By default a few roundings of float32. A test that needs more stays within ten times its measured error."""
     assert np.shape(actual) == np.shape(expected) or np.ndim(expected) == 0
     np.testing.assert_allclose(np.asarray(actual, np.float64), expected, atol=atol, rtol=rtol, equal_nan=nan)
 

@@ -27,9 +27,9 @@ def check_first_derivatives(function, n, widths):
     slope = _difference(plain, point, direction)
     (value, forward), backward = jax.jit(lambda p, d: (jax.jvp(f, p, d), jax.grad(f, (0, 1))(*p)))(point, direction)
     assert abs(slope) > 1e-4
-    close(value, plain(*point), 1e-12, 1e-12)
-    close(forward, slope, 1e-7, 1e-6)
-    close(sum(np.vdot(g, d) for g, d in zip(backward, direction, strict=True)), slope, 1e-7, 1e-6)
+    close(value, plain(*point), 1e-14, 1e-14)
+    close(forward, slope, 5e-8, 5e-8)
+    close(sum(np.vdot(g, d) for g, d in zip(backward, direction, strict=True)), slope, 5e-8, 5e-8)
 
 
 def check_second_derivatives(function, n, widths):
@@ -44,4 +44,4 @@ def check_second_derivatives(function, n, widths):
     expected = _difference(jax.jit(gradient), point, direction)
     for product in products(point, direction):
         for found, wanted in zip(product, expected, strict=True):
-            assert relative(found, wanted) < 1e-6
+            assert relative(found, wanted) < 1.5e-8

@@ -92,7 +92,7 @@ def test_the_simulation_loses_what_the_hardware_would(preset, bits):
 @pytest.mark.parametrize(
     "n, mode, hardware",
     [
-        (96, "truncated sums", "gpu"),
+        pytest.param(96, "truncated sums", "gpu", marks=pytest.mark.slow),
         *(pytest.param(n, mode, "gpu", marks=pytest.mark.slow) for n in (200, 1000) for mode in rounding.MODES),
         pytest.param(1000, "truncated sums", "tpu", marks=pytest.mark.slow),
     ],

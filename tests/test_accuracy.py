@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from data import close, normal, relative, rotation
+from data import close, normal, relative, rotation, slow
 
 import jaxsim
 from benchmarks import reference
@@ -18,14 +18,15 @@ def hard_sets(n, d=256):
     return [*synthetic(n, [d] * 3), *low], [*synthetic(n, [d] * 3, seed=1), flat, low[-1]]
 
 
-@pytest.mark.parametrize("n", [200, 1500])
+@pytest.mark.parametrize("n", [200, slow(1500)])
 @pytest.mark.parametrize(
     "name, options, atol",
     [
-        ("cka", {}, 1e-5),
-        ("debiased_cka", {}, 1e-5),
-        ("sqrt_cka", {}, 3e-5),
-        *(("nbs", {"method": method}, 3e-5) for method in ("auto", "eigh", "svd", "polar")),
+        ("cka", {}, 3e-6),
+        ("debiased_cka", {}, 3e-6),
+        ("sqrt_cka", {}, 1e-5),
+        *(("nbs", {"method": method}, 1e-5) for method in ("eigh", "polar")),
+        *(slow("nbs", {"method": method}, 1e-5) for method in ("auto", "svd")),
     ],
 )
 def test_values(n, name, options, atol):
@@ -33,7 +34,7 @@ def test_values(n, name, options, atol):
     close(jaxsim.pairwise(a, b, measure=name, **options), reference.matrix(getattr(reference, name), a, b), atol, 0)
 
 
-@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("swap", [False, slow(True)])
 def test_eigh_rarely_needs_an_svd_with_one_side_graded(swap, monkeypatch):
     a, b = (synthetic(700, [250] * count, seed=count) for count in ((2, 4) if swap else (4, 2)))
     monkeypatch.setattr(nuclear, "by_svd", lambda c: np.float32(np.nan))
@@ -44,21 +45,21 @@ def test_layers_that_share_some_factors_exactly():
     """Their cross-covariance has a lower rank than either layer, which is the worst case for squaring it."""
     factors = np.linalg.qr(reference.center(normal(128, 12)))[0]
     a = [factors[:, i : i + 3] @ normal(3, 128, seed=i) for i in range(10)]
-    close(jaxsim.pairwise(a, measure="nbs", method="eigh"), reference.matrix(reference.nbs, a, a), 3e-5, 0)
+    close(jaxsim.pairwise(a, measure="nbs", method="eigh"), reference.matrix(reference.nbs, a, a), 2e-6, 0)
 
 
 @pytest.mark.parametrize("n", [200, 600])
 def test_nbs_gradient(n):
     x, y = synthetic(n, [256, 256])
-    assert relative(jax.grad(jaxsim.nbs)(x, y), reference.nbs_gradient(x, y)) < 2e-4
+    assert relative(jax.grad(jaxsim.nbs)(x, y), reference.nbs_gradient(x, y)) < 1e-4
 
 
-@pytest.mark.parametrize("n", [200, 600])
+@pytest.mark.parametrize("n", [slow(200), 600])
 def test_a_rotated_copy_is_at_distance_zero(n):
     (x,) = synthetic(n, [256])
     y = x @ rotation(256)
     assert jaxsim.procrustes_distance(x, y) == 0
-    assert relative(reference.center(y) @ np.asarray(jaxsim.align(x, y)), reference.center(x)) < 1e-5
+    assert relative(reference.center(y) @ np.asarray(jaxsim.align(x, y)), reference.center(x)) < 4e-6
 
 
 def test_a_huge_product_keeps_its_small_entries_in_new_axes():

@@ -45,7 +45,7 @@ def test_token_labels():
 
 def test_ties_zero_rows_and_nearly_parallel_rows():
     for z in (np.eye(6, dtype=np.float32)[np.arange(60) % 6], Z * (np.arange(60) % 9 > 0)[:, None], Z + 3000):
-        close(measures(z, LABELS), expected(z, LABELS), rtol=1e-4)
+        close(measures(z, LABELS), expected(z, LABELS), rtol=2e-5)
 
 
 def test_undefined_and_collapsed_layers():

@@ -1,13 +1,20 @@
+import io
 import json
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related
+from data import close, normal, related, slow
 
 import jaxsim
 from benchmarks import reference
+from jaxsim._cli import compare
 from jaxsim._cli.main import main
 
 X, Y, Z = related(40, (30, 30, 5))
@@ -53,6 +60,7 @@ def test_permutations_equal_the_librarys(capsys):
     test = jaxsim.stats.pairwise_permutation_test([X], jaxsim.io.load("b.npz"), key=jax.random.key(0), permutations=50)
     close(record["permutation_test"]["adjusted_p_value"], np.asarray(test.adjusted_p_value))
     close(record["permutation_test"]["null_mean"], np.asarray(test.null_mean))
+    assert record["input_options"]["layers_b"] == ["*"]
     assert "1 of 2 cells" in capsys.readouterr().out
 
 
@@ -96,6 +104,7 @@ def test_profile_reads_labels_as_windows_saves_them(capsys):
     assert "k = 64 is undefined" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_demo(capsys):
     assert main(["demo"]) == 0
     assert sorted(path.name for path in Path("jaxsim-demo").iterdir()) == ["cka.png", "nbs.png"]
@@ -114,3 +123,43 @@ def test_labels_that_look_alike_are_one_class_and_a_slip_is_reported(capsys):
     record = run("profile b.npz --labels labels.txt --k 4")
     close(record["fisher_ratio"][0], reference.fisher_ratio(Y, np.array([*[0, 0, 1, 1] * 10][:-1] + [2])))
     assert "only one sample the label 'caht'." in capsys.readouterr().err
+
+
+def test_minibatches_are_drawn_from_the_whole_of_a_sorted_file():
+    classes = np.arange(2048) // 256
+    x, y = (normal(8, 16, seed=seed)[classes] + normal(2048, 16, seed=seed + 2) for seed in (0, 1))
+    np.savez("sorted.npz", x=x, y=y)
+    first, second = (run("compare sorted.npz --measure debiased_cka --batch-size 128") for _ in range(2))
+    assert first == second and abs(first["values"][0][1] - reference.debiased_cka(x, y)) < 0.01
+
+
+@pytest.mark.parametrize("measure", ["cka", "nbs", slow("mutual_knn")])
+def test_a_terminal_gets_a_bar(measure, monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(compare, "tqdm", partial(compare.tqdm, mininterval=0, miniters=0))
+    monkeypatch.setattr(compare, "_PATIENCE", 0)
+    run(f"compare b.npz --measure {measure}")
+    assert "100%" in terminal.getvalue()
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_a_long_run_and_keeps_the_output():
+    np.save("long.npy", normal(60, 1500, 700))
+    Path("out.json").write_text("earlier")
+    command = "-m jaxsim compare long.npy --layer-axis 0 --measure nbs --method polar --json out.json"
+    with subprocess.Popen([sys.executable, *command.split()], stderr=subprocess.PIPE) as process:
+        try:
+            time.sleep(20)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=2) == -signal.SIGINT and b"Traceback" not in process.stderr.read()
+        finally:
+            process.kill()
+    assert Path("out.json").read_text() == "earlier"
+
+
+def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(compare, "scores", lambda *_: jax.numpy.zeros((2**25, 2**25)))
+    assert main(["compare", "b.npz"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Out of memory" in line

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, normal, related, relative
+from data import close, normal, related, relative, slow
 from differences import check_first_derivatives, check_second_derivatives
 
 import jaxsim
@@ -41,7 +41,7 @@ FUNCTIONS |= {
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [name if name in ("gram.nbs", "alignment_loss") else slow(name) for name in FUNCTIONS])
 def test_both_modes_under_every_transformation(name, x64):
     """One side is narrower than the samples, and one wider."""
     check_first_derivatives(FUNCTIONS[name], 9, (4, 12))
@@ -62,18 +62,19 @@ def test_second_derivatives_of_two_tall_or_two_wide_layers(f, n, widths, x64):
     check_second_derivatives(f, n, widths)
 
 
-@pytest.mark.parametrize("widths", [(5, 8), (30, 40)])
+@pytest.mark.parametrize("widths", [(5, 8), slow((30, 40))])
 def test_kernels_and_features_give_one_gradient(widths):
     x, y = related(16, widths)
-    assert relative(jax.jit(jax.grad(FUNCTIONS["gram.nbs"]))(x, y), np.asarray(jax.grad(jaxsim.nbs)(x, y))) < 1e-4
+    assert relative(jax.jit(jax.grad(FUNCTIONS["gram.nbs"]))(x, y), np.asarray(jax.grad(jaxsim.nbs)(x, y))) < 4e-5
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The derivative of")
 def test_small_tiles_give_the_same_gradient():
     x, y = related(90, (100, 120))
     assert make_plan(Job(DebiasedCKA(), CPU, 90, ((100,), (120,)), 1, 4, 1_400_000, derivative=True)).edge < 90
     gradients = [jax.jit(jax.grad(all_pairs("debiased_cka", memory_limit=limit)))(x, y) for limit in (None, 1_400_000)]
-    assert relative(gradients[1], np.asarray(gradients[0])) < 1e-5
+    assert relative(gradients[1], np.asarray(gradients[0])) < 2e-6
 
 
 LOSSES = {
@@ -85,8 +86,8 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("n, d", [(24, 8), (12, 20)])
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("n, d", [slow(24, 8), (12, 20)])
+@pytest.mark.parametrize("name", [slow(name) if name == "debiased" else name for name in LOSSES])
 def test_singular_points(name, n, d):
     f = jax.jit(jax.value_and_grad(lambda x, y, mask: LOSSES[name](x, y, mask=mask), (0, 1)))
     (x, y), every, some = related(n, (d, d)), np.ones(n, bool), np.arange(n) % 4 > 0
@@ -102,7 +103,7 @@ def test_singular_points(name, n, d):
     ]
     for case in cases:
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(f(*case, every)))
-    close(f(x, x, every)[1][0], 0, atol=0 if name == "shape_distance" else 1e-5)
+    close(f(x, x, every)[1][0], 0, atol=0 if name == "shape_distance" else 2e-6)
     close(f(dead, y, every)[1][0][:, ::2], 0, atol=1e-6)
 
     value, gradients = f(np.where(some[:, None], x, np.nan), np.where(some[:, None], y, np.inf), some)
@@ -114,7 +115,7 @@ def test_singular_points(name, n, d):
         value, gradients = f(student, y, mask)
         assert all(np.isfinite(g).all() for g in gradients)
         if name == "procrustes":
-            close(value, y.var(axis=0).sum() * mask.any())
+            close(value, y.var(axis=0).sum() * mask.any(), rtol=2e-6)
         else:
             close(value, np.nan if name == "shape_distance" else 1, 0, 0, nan=True)
             assert not any(g.any() for g in gradients)

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, normal, related, relative
+from collectives import races
+from data import close, normal, related, relative, slow
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -21,7 +22,7 @@ from jaxsim import objectives, streaming
 pytestmark = pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
 A = related(256, (6, 10, 10, 10, 10))
 MASK = (np.arange(256) >= 64) & (np.arange(256) % 5 > 0)  # the first device holds only padding
-each_mesh = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+each_mesh = pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)])
 
 
 def sharded(tree, kind, shape=(4,)):
@@ -45,7 +46,7 @@ def test_wide_layers_two_axes_and_pooling(kind):
     close(
         jaxsim.pairwise(a[:1], a[1:2], measure=lambda x, y: jnp.sum(x.T @ y)),
         [[np.sum(x.sum((1, 2)) * y.sum((1, 2)))]],
-        1e-3,
+        2e-4,
     )
 
 
@@ -62,15 +63,16 @@ def test_single_pairs_and_gradients(kind):
     assert jaxsim.procrustes_distance(x, x[:, ::-1]) == 0
     with jax.set_mesh(x.sharding.mesh):
         gradient = jax.jit(jax.grad(objectives.nbs_loss))(x, y)
-    assert relative(gradient, -reference.nbs_gradient(*A[:2])) < 1e-5
+    assert relative(gradient, -reference.nbs_gradient(*A[:2])) < 4e-6
     assert gradient.sharding.shard_shape(x.shape) == (64, 6)
 
 
+@pytest.mark.slow
 def test_the_other_functions_accept_sharded_arrays():
     x, y = sharded(A[:2], AxisType.Explicit)
     labels = np.arange(256) % 3
-    close(jaxsim.envelope(x, y), np.array(jaxsim.envelope(*A[:2])), 1e-5)
-    close(jaxsim.align(x, y), np.asarray(jaxsim.align(*A[:2])), 1e-4)
+    close(jaxsim.envelope(x, y), np.array(jaxsim.envelope(*A[:2])), 2e-6, 2e-6)
+    close(jaxsim.align(x, y), np.asarray(jaxsim.align(*A[:2])), 6e-6)
     close(jaxsim.label_entropy(x, labels), reference.label_entropies(A[0], labels, 16).mean())
     close(jaxsim.stats.influence(x, y)[0], reference.cka(*A[:2]) - reference.cka(A[0][1:], A[1][1:]))
     close(jaxsim.pool(x, mask=MASK), np.where(MASK[:, None], A[0], np.nan), nan=True)
@@ -96,7 +98,12 @@ LOSSES = {
 
 @pytest.mark.parametrize(
     "name, n",
-    [("cka", 48), ("cka", 8), ("procrustes", 48), ("nbs", 8), ("alignment", 48), ("alignment", 8), ("redundancy", 48)],
+    [
+        ("nbs", 8),
+        ("redundancy", 48),
+        slow("procrustes", 48),
+        *(slow(f, n) for f in ("cka", "alignment") for n in (8, 48)),
+    ],
 )
 def test_axis_name_gives_the_one_device_gradient(name, n):
     (x, y), w, mask = related(n, (9, 10)), normal(9, 5), np.arange(n) >= n // 4
@@ -113,7 +120,44 @@ def test_axis_name_gives_the_one_device_gradient(name, n):
     )
     for found in (mapped, [np.asarray(z)[3] for z in split]):
         close(found[0], value)
-        assert relative(found[1], np.asarray(gradient)) < 1e-4
+        assert relative(found[1], np.asarray(gradient)) < 7e-6
+
+
+def test_real_sizes_called_again_and_again():
+    x, y, z = related(3000, [768] * 3)
+    a, b = sharded(([x, y], [z]), AxisType.Explicit)
+    expected = reference.matrix(reference.cka, [x, y], [z])
+    for _ in range(10):
+        close(jaxsim.pairwise(a, b), expected, 2e-6)
+
+
+PROGRAMS = {
+    "discrepancy": jaxsim.discrepancy,
+    "one distance": lambda a, b: jaxsim.shape_distance(a[0], b[0]),
+    "minibatch": lambda a, b: streaming.update(streaming.init(a, b, estimator="minibatch"), a, b),
+    **{
+        name: jax.grad(partial(objectives.alignment_loss, measure=name), (0, 1))
+        for name in ("cka", "nbs", "debiased_cka")
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_collective_can_overtake_another(name):
+    rows = sharded(A[0], AxisType.Auto).sharding
+    a, b = (
+        [jax.ShapeDtypeStruct((6000, d), np.float32, sharding=rows) for d in s] for s in ([768, 768, 64], [768, 64, 64])
+    )
+    assert not races(jax.jit(PROGRAMS[name]).lower(a, b).compile())
+
+
+def test_a_race_would_be_seen():
+    def f(x):
+        return jax.lax.map(lambda row: jax.lax.psum(row, "data"), x).sum() + jax.lax.pmax(x.max(), "data")
+
+    x = sharded(A[0], AxisType.Auto)
+    assert races(jax.jit(jax.shard_map(f, mesh=x.sharding.mesh, in_specs=P("data"), out_specs=P())).lower(x).compile())
 
 
 WORKER = """
@@ -126,20 +170,25 @@ import jaxsim
 sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
 a = [jax.make_array_from_process_local_data(sharding, np.split(x, 2)[rank]) for x in np.load(sys.argv[3])]
 state = jaxsim.streaming.update(jaxsim.streaming.init(a), a)
-np.save(sys.argv[4], [jaxsim.pairwise(a, measure="nbs"), jaxsim.streaming.compute(state, measure="nbs")])
+labels, mask = (jax.make_array_from_process_local_data(sharding, np.arange(128) % k > 0) for k in (2, 5))
+scores = jaxsim.pairwise(a, measure="nbs"), jaxsim.streaming.compute(state, measure="nbs")
+np.savez(sys.argv[4], scores=scores, fisher=jaxsim.fisher_ratio(a[0], labels, mask=mask))
 """
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     np.save(tmp_path / "a.npy", A[1:])
     command = [sys.executable, "-c", WORKER, address]
-    workers = [subprocess.Popen([*command, str(i), tmp_path / "a.npy", tmp_path / f"{i}.npy"]) for i in range(2)]
+    workers = [subprocess.Popen([*command, str(i), tmp_path / "a.npy", tmp_path / f"{i}.npz"]) for i in range(2)]
     try:
         assert [worker.wait(timeout=180) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
-    for i in range(2):
-        close(np.load(tmp_path / f"{i}.npy"), [reference.matrix(reference.nbs, A[1:], A[1:])] * 2)
+    labels, mask = (np.tile(np.arange(128) % k > 0, 2) for k in (2, 5))
+    for found in (np.load(tmp_path / f"{i}.npz") for i in range(2)):
+        close(found["scores"], [reference.matrix(reference.nbs, A[1:], A[1:])] * 2)
+        close(found["fisher"], reference.fisher_ratio(A[1][mask], labels[mask]))

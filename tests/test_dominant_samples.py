@@ -52,12 +52,14 @@ def test_float64_loses_no_digits_to_a_huge_first_row():
     close(jaxsim.debiased_cka(x, y), reference.debiased_cka(x, y))
 
 
+@pytest.mark.slow
 def test_few_samples():
     x, y = synthetic(8, [48, 48])
     for n in range(4, 9):
         close(jaxsim.debiased_cka(x, y, mask=np.arange(8) < n), reference.debiased_cka(x[:n], y[:n]))
 
 
+@pytest.mark.slow
 def test_a_minibatch_stream_and_the_statistics():
     z = spiked(np.tanh(Y), 1e4, first=0)
     expected = reference.debiased_cka(X, z)
@@ -67,17 +69,18 @@ def test_a_minibatch_stream_and_the_statistics():
     assert abs(test.null_mean) < 0.01
 
 
+@pytest.mark.slow
 def test_the_gradient_under_jit():
     x, y = (spiked(z, 3000) for z in related(200, (6, 5)))
     value, gradient = jax.jit(jax.value_and_grad(lambda x: objectives.cka_loss(x, y, debiased=True)))(x)
     close(value, 1 - reference.debiased_cka(x, y))
     steps = normal(5, 200, 6, seed=2).astype(np.float64) * 1e-2
     slopes = [(reference.debiased_cka(x - step, y) - reference.debiased_cka(x + step, y)) / 2 for step in steps]
-    assert relative(np.sum(gradient[None] * steps, axis=(1, 2)), np.array(slopes)) < 1e-3
+    assert relative(np.sum(gradient[None] * steps, axis=(1, 2)), np.array(slopes)) < 2e-4
 
 
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
-@pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)])
+@pytest.mark.parametrize("kind", [slow(AxisType.Explicit), slow(AxisType.Auto)])
 def test_sharded(kind):
     layers = [X, spiked(Z, 1e4, first=400), Y]
     rows = jax.NamedSharding(jax.make_mesh((4,), ("data",), (kind,)), jax.P("data"))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, related, relative, shapes
+from data import close, related, relative, shapes, slow
 
 import jaxsim
 from benchmarks import reference
@@ -24,12 +24,12 @@ B = [A[2] ** 2, A[0] + 1]
         ("cka", "tiles", 400_000),
         ("cka", "cross", 200_000),
         ("debiased_cka", "tiles", 400_000),
-        ("debiased_cka", "tiles", None),
+        slow("debiased_cka", "tiles", None),
         ("debiased_cka", "cross", 200_000),
         ("nbs", "cross", 400_000),
-        ("sqrt_cka", "cross", 300_000),
+        slow("sqrt_cka", "cross", 300_000),
         ("rbf_cka", "samples", 18_000_000),
-        ("linear_r2", "cross", 300_000),
+        slow("linear_r2", "cross", 300_000),
     ],
 )
 def test_every_route_under_a_tight_limit(name, route, limit):
@@ -38,13 +38,13 @@ def test_every_route_under_a_tight_limit(name, route, limit):
     inputs = gather_inputs(layer_sets(None, a=dirty[:3], b=dirty[3:]), mask, "flatten", -1)
     clean = [x[mask] for x in dirty]
     expected = reference.matrix(getattr(reference, name), clean[:3], clean[3:])
-    close(scores(inputs, resolve(name, {}), Task(None, limit, route=route)), expected)
+    close(scores(inputs, resolve(name, {}), Task(None, limit, route=route)), expected, 3e-6)
 
 
 def test_many_layers_are_read_in_place():
     """More than one `lax.switch` takes."""
     layers = related(3100, [20] * 19)
-    close(jaxsim.pairwise(layers, layers[:1]), reference.matrix(reference.cka, layers, layers[:1]))
+    close(jaxsim.pairwise(layers, layers[:1]), reference.matrix(reference.cka, layers, layers[:1]), 3e-6)
 
 
 def test_both_routes_give_one_gradient():
@@ -54,7 +54,7 @@ def test_both_routes_give_one_gradient():
         jax.grad(lambda x, route=route: scores(inputs(x), resolve("cka", {}), Task(route=route)).sum())(x)
         for route in ("tiles", "cross")
     )
-    assert relative(cross, np.asarray(tiles)) < 1e-5
+    assert relative(cross, np.asarray(tiles)) < 2e-6
 
 
 def test_labels_and_functions_as_measures():
@@ -86,7 +86,7 @@ def test_a_users_function_gets_plain_rows():
 
     mask = np.arange(70) > 4
     result = jaxsim.pairwise(A, measure=f, mask=mask, weight=jnp.float32(2))
-    close(result, reference.matrix(lambda x, y: 2 * x[mask].mean(axis=1).sum() + y.shape[1], A, A), atol=1e-4)
+    close(result, reference.matrix(lambda x, y: 2 * x[mask].mean(axis=1).sum() + y.shape[1], A, A), atol=1e-5)
     assert result.measure == "f"
 
 

@@ -35,7 +35,7 @@ def assert_bounds(e, slack=SLACK):
 def test_equations_21_and_22(x, y):
     k, l = reference.gram(x), reference.gram(y)
     close(jaxsim.cka(x, y), 1 - np.sum((k / np.linalg.norm(k) - l / np.linalg.norm(l)) ** 2) / 2)
-    close(jaxsim.nbs(x, y), 1 - gram.bures_distance(k / np.trace(k), l / np.trace(l)) ** 2 / 2, SLACK)
+    close(jaxsim.nbs(x, y), 1 - gram.bures_distance(k / np.trace(k), l / np.trace(l)) ** 2 / 2, 3e-6)
 
 
 @quick
@@ -44,15 +44,15 @@ def test_equations_24_27_and_28(x, y):
     found = jaxsim.envelope(x, y)
     assert_bounds(found)
     assert found.rank_x == np.linalg.matrix_rank(x, tol=1e-5 * np.linalg.norm(x))
-    close(found[:3], [f(x, y) for f in (reference.cka, reference.nbs, reference.sqrt_cka)], SLACK)
+    close(found[:3], [f(x, y) for f in (reference.cka, reference.nbs, reference.sqrt_cka)], 2e-6)
 
 
 @quick
 @given(layers(1), layers(1), layers())
 def test_equality_at_rank_one(x, y, z):
     both, one = jaxsim.envelope(x, y), jaxsim.envelope(x, z)
-    close(np.square([both.lower, both.upper]), both.nbs**2, SLACK)
-    close(np.square([one.tight_lower, one.tight_upper]), one.nbs**2, SLACK)
+    close(np.square([both.lower, both.upper]), both.nbs**2)
+    close(np.square([one.tight_lower, one.tight_upper]), one.nbs**2)
 
 
 @quick
@@ -60,7 +60,7 @@ def test_equality_at_rank_one(x, y, z):
 def test_equality_for_commuting_kernels(values):
     k, l = ((rotation(6) * part) @ rotation(6).T for part in np.reshape(values, (2, 6)))
     found = gram.envelope(k, l, center=False)
-    close(found.sqrt_cka, found.nbs, SLACK)
+    close(found.sqrt_cka, found.nbs, 2e-6)
 
 
 @quick
@@ -68,8 +68,8 @@ def test_equality_for_commuting_kernels(values):
 def test_theorem_1(x, y):
     residual = np.linalg.norm(reference.center(x) - reference.center(y) @ np.asarray(jaxsim.align(x, y)))
     size = np.linalg.norm(x) + np.linalg.norm(y)
-    close(jaxsim.procrustes_distance(x, y), residual, SLACK * size)
-    close(gram.bures_distance(reference.gram(x), reference.gram(y)), residual, SLACK * size)
+    close(jaxsim.procrustes_distance(x, y), residual, 3e-6 * size)
+    close(gram.bures_distance(reference.gram(x), reference.gram(y)), residual, 3e-6 * size)
     close(np.cos(jaxsim.shape_distance(x, y)), jaxsim.nbs(x, y))
 
 

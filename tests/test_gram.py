@@ -11,7 +11,7 @@ K, L = X @ X.T, Y @ Y.T
 
 def test_kernels():
     close(gram.linear(np.stack([X, 2 * X]) + 10), [reference.gram(X), 4 * reference.gram(X)], atol=1e-4)
-    close(gram.center(K), reference.gram(X), atol=2e-5)
+    close(gram.center(K), reference.gram(X), atol=1e-5)
     close(gram.rbf(X, bandwidth=0.7), reference.rbf(X, 0.7))
     assert np.isnan(gram.rbf(X * 0)).all()
 
@@ -21,7 +21,7 @@ def test_measures_broadcast(name):
     f = getattr(reference, name.replace("bures", "procrustes"))
     bad = np.where(np.eye(24), np.nan, K)
     values = getattr(gram, name)(np.stack([K, 4 * K, bad])[:, None], np.stack([L, L / 4]))
-    close(values[:2], reference.matrix(f, [X, 2 * X], [Y, Y / 2]), 1e-5, 1e-5)
+    close(values[:2], reference.matrix(f, [X, 2 * X], [Y, Y / 2]))
     assert np.isnan(values[2]).all()
 
 
@@ -32,7 +32,7 @@ def test_a_kernel_of_low_rank_against_itself():
 
 
 def test_scale_and_constant_kernels():
-    close(gram.nbs(K * 1e30, L * 1e-30), reference.nbs(X, Y), 1e-5)
+    close(gram.nbs(K * 1e30, L * 1e-30), reference.nbs(X, Y), 2e-6)
     assert np.isnan(gram.nbs(np.full_like(K, 0.1), L))
     close(gram.cka(K.astype(float) + 1e9, L), reference.cka(X, Y))
 

@@ -6,11 +6,13 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 
 import jaxsim
+from jaxsim._measures.registry import MEASURES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,7 +23,9 @@ def examples(page):
 
 
 def marks(page):
-    return [pytest.mark.models] * any("transformers" in code for code in examples(page))
+    if any("transformers" in code for code in examples(page)):
+        return [pytest.mark.models]
+    return [pytest.mark.slow] * (page.name != "README.md")
 
 
 @pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if examples(p)])
@@ -29,8 +33,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     """A comment after a `print` is the line that it must print."""
     monkeypatch.chdir(tmp_path)
     code = "\n".join(examples(page))
-    with jax.numpy_rank_promotion("allow"):
-        exec(compile(code, str(page), "exec"), {"__name__": "example"})
+    with jax.numpy_rank_promotion("allow"), mock.patch.dict(MEASURES):
+        exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
     printed = capsys.readouterr().out.splitlines()
     assert set(re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)) <= set(printed)
 
@@ -59,15 +63,14 @@ def test_notebooks(path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_benchmark(tmp_path):
-    sections = (
-        "cka nbs losses methods presets wide tall neighbours permutations latency growth streaming sweep accuracy"
-    )
+    sections = "precision nbs losses cka large methods wide tall neighbours permutations latency growth streaming"
+    sections += " compilation sweep accuracy"
     command = [sys.executable, "-m", "benchmarks", *sections.split(), "--quick", "--json", tmp_path / "out.json"]
     subprocess.run(command, cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert {row["section"] for row in rows} == set(sections.split())
     assert all(
-        row["error"] < 3e-5 for row in rows if row.get("error") and row["section"] not in ("presets", "accuracy")
+        row["error"] < 3e-5 for row in rows if row.get("error") and row["section"] not in ("precision", "accuracy")
     )
 
 

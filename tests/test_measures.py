@@ -63,6 +63,13 @@ def test_distances_resolve_small_differences(name):
     close(getattr(jaxsim, name)(X, near), getattr(reference, name)(X, near), atol=0, rtol=5e-3)
 
 
+def test_the_distance_of_a_masked_low_rank_layer_from_a_noisy_copy():
+    x, mask = X[:, :2] @ Y[:2], np.arange(64) % 3 > 0
+    for noise in (1e-3, 1e-2, 3e-2, 0.1):
+        y = x + noise * normal(64, 32, seed=7)
+        close(jaxsim.shape_distance(x, y, mask=mask), reference.shape_distance(x[mask], y[mask]), 2e-7)
+
+
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, np.int8, bool])
 def test_narrow_dtypes_are_computed_in_float32(dtype):
     x, y = (np.maximum(z * 20, 0).astype(dtype) for z in (X, Y))
@@ -101,7 +108,7 @@ def test_unrelated_data(n, d, values):
 @pytest.mark.parametrize("name", ["cka", "nbs"])
 def test_work_is_done_on_the_smaller_side(shape, name):
     x, y = related(shape[0], shape[1:] * 2)
-    close(getattr(jaxsim, name)(x, y), getattr(reference, name)(x, y), atol=1e-5)
+    close(getattr(jaxsim, name)(x, y), getattr(reference, name)(x, y), atol=1.5e-6)
 
 
 @pytest.mark.parametrize("n, widths", [(64, (32, 32)), (64, (5, 9)), (6, (12, 10))])
@@ -109,6 +116,6 @@ def test_align(n, widths):
     x, y = related(n, widths)
     q = np.asarray(jaxsim.align(x, y))
     assert q.shape == widths[::-1]
-    close(np.linalg.svd(q, compute_uv=False), 1, atol=1e-5)
-    close(np.trace(reference.center(x).T @ reference.center(y) @ q), reference.fidelity(x, y), rtol=1e-5)
+    close(np.linalg.svd(q, compute_uv=False), 1, atol=4e-6)
+    close(np.trace(reference.center(x).T @ reference.center(y) @ q), reference.fidelity(x, y))
     assert np.isnan(jaxsim.align(x * 0, y)).all()

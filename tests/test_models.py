@@ -8,8 +8,9 @@ import pytest
 from data import close, relative
 
 import jaxsim
-from benchmarks import reference
+from benchmarks import precision, reference, rounding
 from benchmarks.activations import hidden_states
+from jaxsim import streaming
 from jaxsim._inputs import arrays
 
 pytestmark = pytest.mark.models
@@ -22,22 +23,53 @@ def sets(model, n):
     return layers[0:13:4], layers[3:13:6]
 
 
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
+def test_gpt2_against_distilgpt2(hardware, plan):
+    plan(hardware)
+    a, b = ([x[:1024] for x in states(model)] for model in (GPT2, "distilbert/distilgpt2"))
+    for name, bound in (("cka", 2e-6), ("nbs", 3e-6)):
+        close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), bound, 0)
+
+
 @pytest.mark.parametrize("n", [300, 1024, 5000])
 def test_values(n):
     for a, b in (sets(GPT2, n), sets(BERT, n)):
         for name in ("cka", "debiased_cka"):
-            close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), 1e-5, 0)
+            close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), 4e-6, 0)
         expected = reference.matrix(reference.nbs, a, b)
         for method in ("auto", "eigh", "svd", "polar"):
-            close(jaxsim.pairwise(a, b, measure="nbs", method=method), expected, 3e-5, 0)
+            close(jaxsim.pairwise(a, b, measure="nbs", method=method), expected, 1e-5, 0)
 
 
 @pytest.mark.parametrize("n", [256, 1024])
-@pytest.mark.parametrize("model, bound", [(GPT2, 5e-3), (BERT, 2e-3)])
-def test_nbs_gradient(model, bound, n):
+@pytest.mark.parametrize("model", [GPT2, BERT])
+def test_nbs_gradient(model, n):
     for i, j in ((3, 9), (6, 12), (1, 2)):
         x, y = states(model)[i][:n], states(model)[j][:n]
-        assert relative(jax.grad(jaxsim.nbs)(x, y), reference.nbs_gradient(x, y)) < bound
+        assert relative(jax.grad(jaxsim.nbs)(x, y), reference.nbs_gradient(x, y)) < 1e-4
+
+
+def test_the_streamed_nbs_gradient():
+    def streamed(x, y):
+        state = streaming.update(streaming.init([x], [y]), [x[:1024]], [y[:1024]])
+        return streaming.compute(streaming.update(state, [x[1024:]], [y[1024:]]), measure="nbs").values[0, 0]
+
+    x, y, gradient = states(GPT2)[6][:2048], states(BERT)[6][:2048], jax.jit(jax.grad(streamed))
+    assert relative(gradient(x, y), reference.nbs_gradient(x, y)) < 5e-5
+
+
+def test_one_first_token_scaled_by_100():
+    mask = (np.arange(4096) % 128 > 0) | (np.arange(4096) == 0)
+    x, y = (states(GPT2)[i][:4096] * np.float32([100] + [1] * 4095)[:, None] for i in (3, 9))
+    close(jaxsim.debiased_cka(x, y, mask=mask), reference.debiased_cka(x[mask], y[mask]))
+
+
+@pytest.mark.parametrize("n, mode", [(128, "truncated"), (128, "truncated sums"), (1024, "rounded")])
+def test_errors_on_tensor_cores(n, mode):
+    errors = precision.Errors(*([states(model)[6][:n]] for model in (GPT2, BERT)))
+    with rounding.simulated(mode):
+        found = errors()
+    assert all(found[name] < bound for name, bound in precision.BOUNDS.items()), found
 
 
 def test_bounds_and_streaming():
@@ -48,7 +80,7 @@ def test_bounds_and_streaming():
     batches = (dict(a=[x[i : i + 100] for x in a], b=[y[i : i + 100] for y in b]) for i in range(0, 2048, 100))
     state = jaxsim.streaming.accumulate(batches)
     for name in ("cka", "nbs"):
-        close(jaxsim.streaming.compute(state, measure=name), reference.matrix(getattr(reference, name), a, b), 5e-5, 0)
+        close(jaxsim.streaming.compute(state, measure=name), reference.matrix(getattr(reference, name), a, b), 5e-6, 0)
 
 
 def test_influence_points_at_the_first_tokens():

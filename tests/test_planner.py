@@ -1,12 +1,15 @@
 """The planner: its choice of route, and the compiled memory against the limit."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
-from data import normal, shapes
+from data import normal, shapes, slow
 
 import jaxsim
 from jaxsim import objectives
+from jaxsim._cli.main import size
 from jaxsim._engine.cross import CrossPlan
 from jaxsim._engine.job import Job
 from jaxsim._engine.planner import make_plan
@@ -43,7 +46,7 @@ def working_memory(f, *arguments):
 @pytest.mark.parametrize(
     "name, n, widths, mebibytes",
     [
-        ("debiased_cka", 4096, [768] * 6, 16),
+        slow("debiased_cka", 4096, [768] * 6, 16),
         ("cka", 200_000, [256] * 4, 16),
         ("cka", 256, [100_000, 30_000, 512], 16),
         ("nbs", 512, [768] * 8, 64),
@@ -64,7 +67,7 @@ def test_memory_stays_under_the_limit(name, n, widths, mebibytes):
 
 @pytest.mark.parametrize(
     "name, n, d, layers, mebibytes",
-    [("debiased_cka", 2048, 256, 6, 192), ("nbs", 256, 256, 12, 64), ("cka", 4096, 64, 8, 128)],
+    [slow("debiased_cka", 2048, 256, 6, 192), slow("nbs", 256, 256, 12, 64), ("cka", 4096, 64, 8, 128)],
 )
 def test_the_backward_pass_stays_under_the_limit(name, n, d, layers, mebibytes):
     options = dict(measure=name, memory_limit=mebibytes << 20)
@@ -78,6 +81,42 @@ def test_the_backward_pass_stays_under_the_limit(name, n, d, layers, mebibytes):
 
     for f in (total, loss):
         assert working_memory(jax.grad(f, (0, 1)), *[shapes(n, [d] * layers)] * 2) <= mebibytes << 20
+
+
+@pytest.mark.parametrize(
+    "reduce, shape, options",
+    [
+        ("mean", (512, 128, 768), {}),
+        slow("mean", (512, 768, 128), {"feature_axis": 1}),
+        slow("mean", (512, 13, 128, 768), {"layer_axis": 1}),
+        slow("last", (512, 128, 768), {}),
+        slow("tokens", (13, 512, 128, 768), {"layer_axis": 0}),
+    ],
+)
+def test_pooling_stays_under_the_limit(reduce, shape, options):
+    def f(layers, mask):
+        return jaxsim.pairwise(layers, mask=mask, reduce=reduce, memory_limit=64 << 20, **options)
+
+    x = jax.ShapeDtypeStruct(shape, "bfloat16")
+    assert working_memory(f, x if len(shape) == 4 else [x] * 13, np.ones((512, 128), bool)) <= 64 << 20
+
+
+@pytest.mark.filterwarnings("ignore:The derivative of")
+@pytest.mark.parametrize("name", ["cka", "nbs", "rbf_cka"])
+@pytest.mark.parametrize("derivative", [False, True])
+def test_the_size_that_a_refusal_names_is_enough(name, derivative):
+    with pytest.raises(ValueError, match="needs about") as refusal:
+        planned(name, 2048, 768, 4, derivative=derivative, memory_limit=10_000)
+    rounded, exact = re.search(r"about (.*) \((.*) bytes", str(refusal.value)).groups()
+    for limit in (size(rounded), int(exact.replace(",", ""))):
+        assert planned(name, 2048, 768, 4, derivative=derivative, memory_limit=limit).entries * 4 <= limit
+
+
+@pytest.mark.parametrize("f", [jaxsim.rbf_cka, lambda x, y: jaxsim.gram.linear(x), lambda x, y: jaxsim.gram.rbf(x)])
+def test_a_job_is_refused_before_its_input_is_copied(f):
+    x = np.broadcast_to(np.float64(1), (10**7, 10**4))  # 400 GB as float32
+    with pytest.raises(ValueError, match="10,000,000 samples.* needs about"):
+        f(x, x)
 
 
 def test_a_gradient_larger_than_the_limit_is_reported():

@@ -1,7 +1,9 @@
+import warnings
+
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related
+from data import close, normal, related, slow
 
 from benchmarks import calibration, reference
 from benchmarks.activations import synthetic
@@ -18,6 +20,7 @@ def orders(keep, count):
     return np.asarray(jax.vmap(shuffled, (0, None))(jax.random.split(KEY, count), keep))
 
 
+@pytest.mark.slow
 def test_many_rows_under_a_tight_limit_with_a_mask():
     (x, y), mask = related(3000, (8, 8)), np.arange(3000) % 3 > 0
     null = [reference.debiased_cka(x[mask], y[mask][order]) for order in orders(np.ones((2000, 1), bool), 3)]
@@ -49,14 +52,15 @@ def test_pairwise_shares_its_permutations():
     assert test.adjusted_p_value[0, 0] < 0.01 < test.adjusted_p_value[0, 1] and test.rows == ("x", "dead")
 
 
-@pytest.mark.parametrize("design", ["rows", "tokens", "padded tokens", "family-wise"])
+@pytest.mark.parametrize("design", ["rows", slow("tokens"), slow("padded tokens"), slow("family-wise")])
 def test_false_positives(design):
     assert abs(calibration.false_positives(design, 400) - 0.05) < 3 * np.sqrt(0.05 * 0.95 / 400)
 
 
-@pytest.mark.parametrize("similarity", [0, 0.5, 0.9])
-def test_coverage(similarity):
-    assert 0.92 <= calibration.coverage(similarity, 1000) <= 0.98
+@pytest.mark.parametrize("similarity", [0, slow(0.5), slow(0.9)])
+@pytest.mark.parametrize("design", [slow("rows"), "tokens"])
+def test_coverage(similarity, design):
+    assert 0.92 <= calibration.coverage(similarity, 1000, design=design) <= 0.98
 
 
 def changes(f, x, y, units):
@@ -73,7 +77,24 @@ def test_sequences_are_left_out_whole():
     found = stats.influence(*TOKENS, mask=MASK, reduce="tokens")
     close(found[MASK.any(axis=1)], changes(reference.cka, x, y, units))
     assert np.isnan(found[::5]).all()
-    close(stats.interval(*TOKENS, mask=MASK, reduce="tokens").standard_error, standard_error(x, y, units), 0, 1e-4)
+
+
+def test_an_interval_for_tokens_leaves_out_the_pairs_within_a_sequence():
+    units = np.nonzero(MASK)[0]
+    i, j = np.nonzero(units[:, None] != units[None])
+    sums = np.eye(len(units))[i] + np.eye(len(units))[j]
+    k, l = (reference.gram(z[MASK])[i, j] for z in TOKENS)
+    k, l = (z - sums @ np.linalg.lstsq(sums, z)[0] for z in (k, l))
+    close(stats.interval(*TOKENS, mask=MASK, reduce="tokens").value, reference.cosine(k, l))
+
+
+@pytest.mark.slow
+def test_an_interval_warns_of_dominant_samples():
+    x, y = synthetic(300, [20, 20])
+    with pytest.warns(UserWarning, match="A few samples dominate x and y"):
+        close(stats.interval(x, y).value, reference.debiased_cka(x, y))
+    with warnings.catch_warnings(action="error"):
+        stats.interval(x, y, mask=np.arange(300) % 128 > 0)
 
 
 def standard_error(x, y, units):
@@ -87,10 +108,10 @@ def standard_error(x, y, units):
 def test_interval_is_the_corrected_jackknife():
     for y in (Y, normal(30, 40, seed=3)):
         value, error = reference.debiased_cka(X, y), standard_error(X, y, np.arange(30))
-        close(stats.interval(X, y, level=0.9), [value, value - 1.644854 * error, value + 1.644854 * error, error], 1e-5)
+        close(stats.interval(X, y, level=0.9), [value, value - 1.644854 * error, value + 1.644854 * error, error])
 
 
-@pytest.mark.parametrize("f", [stats.interval, stats.influence])
+@pytest.mark.parametrize("f", [slow(stats.interval), stats.influence])
 def test_no_square_array_at_large_n(f):
     x = jax.ShapeDtypeStruct((100_000, 32), np.float32)
     assert jax.jit(f).lower(x, x).compile().memory_analysis().temp_size_in_bytes < 200 << 20

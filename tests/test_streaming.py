@@ -27,7 +27,7 @@ def stream(a, b=None, cuts=(32, 64), **options):
 def test_exact_equals_one_batch_however_it_is_cut():
     state = stream(A, B, cuts=(1, 2, 32, 64))
     assert state.count == 66
-    close(streaming.compute(state, measure="nbs"), reference.matrix(reference.nbs, A, B), 1e-5)
+    close(streaming.compute(state, measure="nbs"), reference.matrix(reference.nbs, A, B))
 
 
 @pytest.mark.parametrize("b", [B, None])
@@ -90,7 +90,7 @@ def test_a_million_sorted_rows_inside_jit():
     state, _ = jax.lax.scan(step, streaming.init({"y": y, "z": x}), (x.reshape(-1, 32, 4), y.reshape(-1, 32, 3)))
     assert state.count == 1_000_000
     for name in ("cka", "nbs"):
-        close(streaming.compute(state, measure=name).values[0, 1], getattr(reference, name)(x, y), 1e-6, 0)
+        close(streaming.compute(state, measure=name).values[0, 1], getattr(reference, name)(x, y), 5e-7, 0)
 
 
 def test_a_hard_spectrum():
@@ -145,5 +145,10 @@ def test_progress_shows_only_when_wanted(capsys):
 
 
 def test_a_state_from_a_later_release_is_refused():
-    with pytest.raises(ValueError, match="format version 2"):
-        streaming.compute(dataclasses.replace(streaming.init([np.eye(3)]), version=np.int32(2)))
+    state = streaming.update(streaming.init(A, B), A, B)
+    later = dataclasses.replace(state, version=np.int32(2))
+    for use in (streaming.compute, lambda x: streaming.merge(state, x), lambda x: streaming.update(x, A, B)):
+        with pytest.raises(ValueError, match="format version 2"):
+            use(later)
+    merged = jax.jit(streaming.merge)(state, later)
+    assert merged.version == 2 and np.isnan(jax.jit(streaming.compute)(merged)).all()

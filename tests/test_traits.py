@@ -92,6 +92,6 @@ def test_a_set_against_itself(kind, hardware, plan, monkeypatch):
     plan(hardware)
     monkeypatch.setitem(MEASURES, kind.name, kind)
     expected = reference.matrix(kind.reference, LAYERS, LAYERS)
-    close(jaxsim.pairwise(LAYERS, measure=kind.name), expected)
+    close(jaxsim.pairwise(LAYERS, measure=kind.name), expected, 3e-6, 3e-6)
     if issubclass(kind, CovarianceMeasure):
         close(streaming.compute(streaming.accumulate([dict(a=LAYERS)]), measure=kind.name), expected)

@@ -39,11 +39,17 @@ def each_measure(where=lambda traits: True):
     return pytest.mark.parametrize("case", _cases(where), ids=lambda case: case.name)
 
 
-def each_family(where=lambda traits: True):
-    """Every measure too, but all after the first of a source file are `slow`."""
+def each_family(where=lambda traits: True, quick=lambda traits: True):
+    """Every measure too, but only the first `quick` one of each source file is not `slow`."""
     seen, parameters = set(), []
     for case in _cases(where):
         family = type(case.traits).__module__
-        parameters.append(pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (family in seen)))
-        seen.add(family)
+        is_slow = family in seen or not quick(case.traits)
+        parameters.append(pytest.param(case, id=case.name, marks=[pytest.mark.slow] * is_slow))
+        seen |= set() if is_slow else {family}
     return pytest.mark.parametrize("case", parameters)
+
+
+def looks_once(traits):
+    """A second look makes a traced program several times as long."""
+    return not traits.looks_twice

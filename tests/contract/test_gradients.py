@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from cases import each_family, each_measure, ignore_saturation
+from cases import each_family, each_measure, ignore_saturation, looks_once
 from data import close, related
 from differences import check_first_derivatives, check_second_derivatives
 
@@ -12,7 +12,7 @@ from jaxsim import objectives
 pytestmark = ignore_saturation
 
 
-@each_family(lambda traits: traits.derivatives > 0)
+@each_family(lambda traits: traits.derivatives > 0, looks_once)
 def test_both_modes_under_every_transformation(case, x64):
     check_first_derivatives(case.function, 9, (4, 6) if len(case.traits.saturating) == 2 else (4, 12))
 
@@ -24,7 +24,8 @@ def test_under_an_accelerators_plan(case, plan, x64):
     check_first_derivatives(case.function, 12, (5, 3))
 
 
-@each_family(lambda traits: traits.derivatives > 1)
+@pytest.mark.slow
+@each_measure(lambda traits: traits.derivatives > 1)
 def test_second_derivatives(case, x64):
     check_second_derivatives(case.function, 9, (4, 12))
 
@@ -36,7 +37,7 @@ def test_a_derivative_that_it_lacks_is_refused(case):
         jax.eval_shape(beyond(case.function), *related(16, (3, 3)))
 
 
-@each_family(lambda traits: traits.derivatives > 0)
+@each_family(lambda traits: traits.derivatives > 0, looks_once)
 def test_as_a_loss(case):
     """Dead units, low rank, a collapsed layer and padding that holds NaN all leave the gradient finite."""
     (x, y), mask = related(24, (8, 8)), np.arange(24) % 4 > 0

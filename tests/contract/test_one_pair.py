@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import each_family, each_measure, ignore_saturation
+from cases import each_family, each_measure, ignore_saturation, looks_once
 from data import close, normal, related, rotation
 from lowering import check_lowering
 
@@ -103,11 +103,21 @@ def test_undefined_is_nan(case):
         close(score(case, *pair), np.nan if "scale" in case.traits.invariances else case.reference(*pair), nan=True)
 
 
-@each_family()
+@each_family(quick=looks_once)
 def test_wide_against_narrow_under_jit_and_vmap(case):
     x, y, z = related(20, (50, 7, 7))
     values = jax.jit(jax.vmap(case.function, (0, None)))(np.stack([y, z]), x)
     close(values, [case.reference(y, x), case.reference(z, x)])
+
+
+@pytest.mark.timeout(120, method="thread")
+@each_family(quick=looks_once)
+def test_vmap_does_not_deadlock(case):
+    """At this size, batched LAPACK calls use XLA's threads."""
+    x, y = normal(2, 4, 256, 128)
+    f = jax.jit(jax.vmap(case.function))
+    for _ in range(3):
+        close(f(x, y)[3], case.reference(x[3], y[3]), 2e-6)
 
 
 @each_family()
@@ -124,7 +134,7 @@ def test_float64_is_kept(case, x64):
 
 
 @pytest.mark.parametrize("hardware", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
-@each_family()
+@each_family(quick=looks_once)
 def test_it_lowers_for_accelerators(case, hardware, plan):
     plan(hardware)
     check_lowering(case.function, hardware, gradient=case.traits.derivatives > 0)

@@ -6,7 +6,8 @@ import re
 import jax
 import numpy as np
 import pytest
-from cases import each_family, each_measure, ignore_saturation
+from cases import each_family, each_measure, ignore_saturation, looks_once
+from collectives import races
 from data import close, related
 
 import jaxsim
@@ -29,7 +30,7 @@ def check_one_set(case):
     if case.traits.diagonal is not None:
         assert np.all(np.diag(result)[:3] == case.traits.diagonal)
         np.fill_diagonal(expected, case.traits.diagonal)
-    close(result[:3, :3], expected)
+    close(result[:3, :3], expected, 2e-6, 2e-6)
     assert np.array_equal(result, result.T, equal_nan=True) == case.traits.symmetric
     for undefined in (3, 4) if "scale" in case.traits.invariances else (4,):
         assert np.isnan(result[undefined]).all() and np.isnan(result[:, undefined]).all()
@@ -68,7 +69,12 @@ def streamed(*sets):
 @each_measure()
 def test_a_stream_gives_it_or_says_why_not(case):
     if estimator_of(case.traits) == "exact":
-        close(streaming.compute(streamed(A, B), measure=case.name), case.matrix(*([x[:96] for x in s] for s in (A, B))))
+        close(
+            streaming.compute(streamed(A, B), measure=case.name),
+            case.matrix(*([x[:96] for x in s] for s in (A, B))),
+            2e-6,
+            2e-6,
+        )
     else:
         with pytest.raises(ValueError, match=f"{case.name} needs (all samples at once|estimator='minibatch')"):
             streaming.compute(streamed(A, B), measure=case.name)
@@ -88,17 +94,26 @@ def test_a_streamed_set_against_itself(case, hardware, plan):
 @pytest.mark.parametrize(
     "kind, hardware", [("Explicit", "cpu"), pytest.param("Auto", "gpu", marks=pytest.mark.slow)], ids=str
 )
-@each_family()
+@each_family(quick=looks_once)
 def test_sharded(case, kind, hardware, plan):
     plan(hardware)
     mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType[kind],))
     arguments = jax.device_put((A, B, MASK), jax.NamedSharding(mesh, jax.P("data")))
     f = jax.jit(lambda a, b, mask: jaxsim.pairwise(a, b, measure=case.name, mask=mask))
     compiled = f.lower(*arguments).compile()
-    close(compiled(*arguments), case.matrix([x[MASK] for x in A], [y[MASK] for y in B]))
+    close(compiled(*arguments), case.matrix([x[MASK] for x in A], [y[MASK] for y in B]), 2e-6, 2e-6)
     if isinstance(case.traits, CovarianceMeasure):  # no layer is gathered
         for shape in re.findall(r"= f32\[([\d,]+)\]\S* all-gather", compiled.as_text()):
             assert math.prod(map(int, shape.split(","))) < A[0].size
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
+@each_family()
+def test_no_collective_can_overtake_another(case):
+    rows = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
+    a, b = ([jax.ShapeDtypeStruct((3000, d), np.float32, sharding=rows) for d in s] for s in ([768, 768], [768, 16]))
+    assert not races(jax.jit(lambda a, b: jaxsim.pairwise(a, b, measure=case.name)).lower(a, b).compile())
 
 
 @each_family()
@@ -113,4 +128,4 @@ def test_the_null_is_that_of_recomputing_each_permutation(case):
     else:
         p, calibrated = 1 / 20, (value - np.quantile(null, 0.95)) / (1 - np.quantile(null, 0.95))
     test = stats.permutation_test(x, y, key=key, measure=case.name, permutations=19)
-    close(test, [value, null.mean(), null.std(), p, calibrated])
+    close(test, [value, null.mean(), null.std(), p, calibrated], 2e-6, 2e-6)

@@ -7,12 +7,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import record
-from data import close
+from data import close, slow
 
 from benchmarks import reference
 from jaxsim import streaming
 
 RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/signatures.json"))]
+SLOW = "cka_loss", "debiased_cka", "interval", "discrepancy"
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -38,7 +39,7 @@ def test_flags(release):
     assert not any("required=True" in now[flag]["form"] for flag in now.keys() - then.keys())
 
 
-@pytest.mark.parametrize("name", record.VALUES)
+@pytest.mark.parametrize("name", [slow(name) if name in SLOW else name for name in record.VALUES])
 def test_values_and_gradients(release, name):
     for now, then in zip(record.value(name), stored(release, "values")[name], strict=True):
         close(now, then, 1e-5 * np.abs(then).max(), 0)
