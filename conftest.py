@@ -14,6 +14,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):  # each compiles programs of its own
+            item.add_marker("slow")
+
+
 @pytest.fixture(autouse=True)
 def _example_names(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):

@@ -28,7 +28,8 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("hardware", ["gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", ["gpu", "tpu"])
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_other_functions_lower(name, hardware, plan):
     plan(hardware)
@@ -45,7 +46,7 @@ def test_the_defaults_need_no_eigh_and_no_svd(n, plan):
 
 def test_both_sides_of_a_loss_share_one_qr(plan):
     plan("gpu")
-    assert str(jax.make_jaxpr(jax.grad(objectives.nbs_loss))(*shapes(400, (70, 70)))).count(" qr[") == 1
+    assert lowered(jax.grad(objectives.nbs_loss), "gpu", *shapes(400, (70, 70))).count("geqrf_ffi") == 1
 
 
 @pytest.mark.parametrize(

@@ -34,13 +34,15 @@ def test_values(n, name, options, atol):
     close(jaxsim.pairwise(a, b, measure=name, **options), reference.matrix(getattr(reference, name), a, b), atol, 0)
 
 
-@pytest.mark.parametrize("swap", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("swap", [False, True])
 def test_eigh_rarely_needs_an_svd_with_one_side_graded(swap, monkeypatch):
     a, b = (synthetic(700, [250] * count, seed=count) for count in ((2, 4) if swap else (4, 2)))
     monkeypatch.setattr(nuclear, "by_svd", lambda c: np.float32(np.nan))
     close(jaxsim.pairwise(a, b, measure="nbs", method="eigh"), reference.matrix(reference.nbs, a, b), 1e-5, 0)
 
 
+@pytest.mark.slow
 def test_layers_that_share_some_factors_exactly():
     """Their cross-covariance has a lower rank than either layer, which is the worst case for squaring it."""
     factors = np.linalg.qr(reference.center(normal(128, 12)))[0]

@@ -27,6 +27,7 @@ def test_values(labels):
         close(measures(Z * scale, labels), expected(Z, labels))
 
 
+@pytest.mark.slow
 def test_mask_and_traced_labels():
     mask = np.arange(60) % 5 > 0
     z, labels = np.where(mask[:, None], Z, np.nan), np.where(mask, LABELS, -100)
@@ -48,6 +49,7 @@ def test_ties_zero_rows_and_nearly_parallel_rows():
         close(measures(z, LABELS), expected(z, LABELS), rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_undefined_and_collapsed_layers():
     assert np.isnan(measures(np.ones_like(Z), LABELS)).all()
     assert np.isnan(measures(np.where(np.eye(60, 6), np.nan, Z), LABELS)).all()
@@ -56,11 +58,13 @@ def test_undefined_and_collapsed_layers():
     assert np.isnan(jaxsim.label_order(Z, LABELS, k=(1, 4, 59, 60, 10**9))).tolist() == [True, False, False, True, True]
 
 
+@pytest.mark.slow
 def test_the_chance_level():
     chance = jaxsim.profile([normal(200, 3)], np.arange(200) % 2).label_entropy_chance
     close(chance, [0.7844, 0.9062, 0.9570, 0.9807, 0.9923], atol=6e-5)
 
 
+@pytest.mark.slow
 def test_order_is_zero_on_average_over_real_shuffles():
     rng = np.random.default_rng(0)
     shuffles = np.stack([rng.permutation(LABELS) for _ in range(2000)])
@@ -68,6 +72,7 @@ def test_order_is_zero_on_average_over_real_shuffles():
     assert np.all(np.abs(orders.mean(axis=0)) < 4 * orders.std(axis=0) / np.sqrt(2000))
 
 
+@pytest.mark.slow
 def test_the_search_runs_in_blocks():
     z, labels = normal(2500, 8), np.arange(2500) % 3
     close(jaxsim.label_entropy(z, labels, k=5, per_sample=True), reference.label_entropies(z, labels, 5))

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related, slow
+from data import close, normal, related
 
 import jaxsim
 from benchmarks import reference
@@ -55,6 +55,7 @@ def test_input_options():
     close(record["values"][0][1], reference.nbs(*(stack[i].transpose(0, 2, 1)[mask] for i in (2, 0))))
 
 
+@pytest.mark.slow
 def test_permutations_equal_the_librarys(capsys):
     record = run("compare a.npz b.npz --layers x --layers-b * --permutations 50 --plot out.svg")
     test = jaxsim.stats.pairwise_permutation_test([X], jaxsim.io.load("b.npz"), key=jax.random.key(0), permutations=50)
@@ -95,6 +96,7 @@ def test_a_failure_is_one_line_and_keeps_the_output(command, message, capsys):
     assert message in line and Path("out.json").read_text() == "earlier"
 
 
+@pytest.mark.slow
 def test_profile_reads_labels_as_windows_saves_them(capsys):
     labels = np.where(Z[:, 0] > 0, "chat", "chèvre")
     Path("labels.txt").write_text("\n".join(labels) + "\n\n", encoding="utf-8-sig", newline="\r\n")
@@ -117,6 +119,7 @@ def test_a_layer_axis_that_does_not_apply_is_reported(capsys):
     assert "--layer-axis does not apply" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_labels_that_look_alike_are_one_class_and_a_slip_is_reported(capsys):
     labels = ["thé vert", "the\u0301\u00a0vert", "chat", "chat"] * 10
     Path("labels.txt").write_text("\n".join([*labels[:-1], "caht"]), encoding="utf-8")
@@ -133,7 +136,8 @@ def test_minibatches_are_drawn_from_the_whole_of_a_sorted_file():
     assert first == second and abs(first["values"][0][1] - reference.debiased_cka(x, y)) < 0.01
 
 
-@pytest.mark.parametrize("measure", ["cka", "nbs", slow("mutual_knn")])
+@pytest.mark.slow
+@pytest.mark.parametrize("measure", ["cka", "nbs", "mutual_knn"])
 def test_a_terminal_gets_a_bar(measure, monkeypatch):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
     monkeypatch.setattr(sys, "stderr", terminal)

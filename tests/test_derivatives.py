@@ -41,7 +41,8 @@ FUNCTIONS |= {
 }
 
 
-@pytest.mark.parametrize("name", [name if name in ("gram.nbs", "alignment_loss") else slow(name) for name in FUNCTIONS])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_both_modes_under_every_transformation(name, x64):
     """One side is narrower than the samples, and one wider."""
     check_first_derivatives(FUNCTIONS[name], 9, (4, 12))
@@ -62,7 +63,8 @@ def test_second_derivatives_of_two_tall_or_two_wide_layers(f, n, widths, x64):
     check_second_derivatives(f, n, widths)
 
 
-@pytest.mark.parametrize("widths", [(5, 8), slow((30, 40))])
+@pytest.mark.slow
+@pytest.mark.parametrize("widths", [(5, 8), (30, 40)])
 def test_kernels_and_features_give_one_gradient(widths):
     x, y = related(16, widths)
     assert relative(jax.jit(jax.grad(FUNCTIONS["gram.nbs"]))(x, y), np.asarray(jax.grad(jaxsim.nbs)(x, y))) < 4e-5
@@ -121,6 +123,7 @@ def test_singular_points(name, n, d):
             assert not any(g.any() for g in gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [objectives.cka_loss, objectives.nbs_loss])
 def test_the_gradient_has_its_inputs_dtype(loss):
     x, y = jnp.asarray(normal(16, 8), jnp.bfloat16), normal(16, 8, seed=1)

@@ -56,6 +56,7 @@ def test_a_layer_on_one_device_joins_layers_elsewhere():
         close(jaxsim.cka(x, y), reference.cka(*A[:2]))
 
 
+@pytest.mark.slow
 @each_mesh
 def test_single_pairs_and_gradients(kind):
     x, y = sharded(A[:2], kind)
@@ -78,6 +79,7 @@ def test_the_other_functions_accept_sharded_arrays():
     close(jaxsim.pool(x, mask=MASK), np.where(MASK[:, None], A[0], np.nan), nan=True)
 
 
+@pytest.mark.slow
 @each_mesh
 @pytest.mark.parametrize("estimator, f", [("exact", reference.cka), ("minibatch", reference.debiased_cka)])
 def test_streaming(kind, estimator, f):
@@ -123,6 +125,7 @@ def test_axis_name_gives_the_one_device_gradient(name, n):
         assert relative(found[1], np.asarray(gradient)) < 7e-6
 
 
+@pytest.mark.slow
 def test_real_sizes_called_again_and_again():
     x, y, z = related(3000, [768] * 3)
     a, b = sharded(([x, y], [z]), AxisType.Explicit)

@@ -28,9 +28,10 @@ def spiked(x, *sizes, first=3):
 X, Z = spiked(Y, 1000), spiked(np.tanh(Y + normal(512, 8, seed=1)), 1e6, 2e3, first=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "route, limit",
-    [("cross", 100_000), *(slow(*case) for case in [("cross", None), ("tiles", None), ("tiles", 400_000)])],
+    [("cross", 100_000), ("cross", None), ("tiles", None), ("tiles", 400_000)],
 )
 def test_every_route(route, limit):
     a, b, mask = [X, Z + 50, Y[:, :5]], [Y, spiked(Z, 1e5)], np.arange(512) % 7 < 6

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, related, relative, shapes, slow
+from data import close, related, relative, shapes
 
 import jaxsim
 from benchmarks import reference
@@ -18,18 +18,19 @@ A = related(70, (6, 900, 9, 6, 6))
 B = [A[2] ** 2, A[0] + 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, route, limit",
     [
         ("cka", "tiles", 400_000),
         ("cka", "cross", 200_000),
         ("debiased_cka", "tiles", 400_000),
-        slow("debiased_cka", "tiles", None),
+        ("debiased_cka", "tiles", None),
         ("debiased_cka", "cross", 200_000),
         ("nbs", "cross", 400_000),
-        slow("sqrt_cka", "cross", 300_000),
+        ("sqrt_cka", "cross", 300_000),
         ("rbf_cka", "samples", 18_000_000),
-        slow("linear_r2", "cross", 300_000),
+        ("linear_r2", "cross", 300_000),
     ],
 )
 def test_every_route_under_a_tight_limit(name, route, limit):

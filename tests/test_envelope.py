@@ -87,6 +87,7 @@ def test_cka_and_nbs_can_order_pairs_differently():
     assert top.cka > rest.cka + 0.3 and top.nbs < rest.nbs - 0.1
 
 
+@pytest.mark.slow
 def test_the_first_cloud_of_figure_2():
     rng = np.random.default_rng(0)
     roots = [g @ g.mT for g in (rng.normal(size=(3000, 10, df)) for df in (1, 5))]
@@ -97,6 +98,7 @@ def test_the_first_cloud_of_figure_2():
     close(np.median(found.nbs / found.cka), 2.4, atol=0.15)
 
 
+@pytest.mark.slow
 def test_bounds_on_a_hard_spectrum_and_under_a_large_offset():
     a = [*synthetic(300, [128] * 3), normal(300, 128) + 1e6, normal(300, 2) @ normal(2, 128) + 100]
     found = jaxsim.discrepancy(a).envelope
@@ -113,6 +115,7 @@ def test_orderings_use_distinct_defined_pairs():
     close([result.kendall_tau, result.discordant_fraction], [tau, (1 - tau) / 2])
 
 
+@pytest.mark.slow
 def test_a_set_given_twice_is_two_sets_as_under_jit():
     a = related(30, (3, 3, 3))
     assert not jaxsim.discrepancy(a, a).within and jaxsim.discrepancy(a).within

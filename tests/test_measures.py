@@ -14,6 +14,7 @@ X = normal(64, 32)
 Y = X + normal(64, 32, seed=1)
 
 
+@pytest.mark.slow
 def test_published_values():
     random = np.random.RandomState(1337)
     x = random.randn(100, 10)
@@ -25,6 +26,7 @@ def test_published_values():
     close(jaxsim.procrustes_distance(x, y), 30.0833, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_values_of_other_libraries():
     """sim_metric's CCA, ReSi's linear regression and platonic-rep's mutual k-NN."""
     rng = np.random.default_rng(0)
@@ -47,6 +49,7 @@ def test_tied_neighbours_go_to_the_lower_index():
     close(jaxsim.mutual_knn(x, Y, k=3), reference.mutual_knn(x, Y, 3))
 
 
+@pytest.mark.slow
 def test_vanishing_kernels_are_nan():
     outlier = np.where(np.arange(64)[:, None] == 0, X, X[1])
     assert np.isnan(jaxsim.debiased_cka(outlier, Y))
@@ -89,6 +92,7 @@ def test_chance_is_the_mean_over_all_permutations():
     close(jaxsim.cka_chance(x, y), mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "n, d, values",
     [
@@ -104,6 +108,7 @@ def test_unrelated_data(n, d, values):
     close(jaxsim.debiased_cka(x, y), 0, atol=4 / n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(100_000, 16), (32, 200_000)])
 @pytest.mark.parametrize("name", ["cka", "nbs"])
 def test_work_is_done_on_the_smaller_side(shape, name):

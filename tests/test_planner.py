@@ -43,10 +43,11 @@ def working_memory(f, *arguments):
     return jax.jit(f).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, n, widths, mebibytes",
     [
-        slow("debiased_cka", 4096, [768] * 6, 16),
+        ("debiased_cka", 4096, [768] * 6, 16),
         ("cka", 200_000, [256] * 4, 16),
         ("cka", 256, [100_000, 30_000, 512], 16),
         ("nbs", 512, [768] * 8, 64),
@@ -65,9 +66,10 @@ def test_memory_stays_under_the_limit(name, n, widths, mebibytes):
     assert working_memory(f, shapes(n, widths), shapes(n, widths), np.ones(n, bool)) <= mebibytes << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, n, d, layers, mebibytes",
-    [slow("debiased_cka", 2048, 256, 6, 192), slow("nbs", 256, 256, 12, 64), ("cka", 4096, 64, 8, 128)],
+    [("debiased_cka", 2048, 256, 6, 192), ("nbs", 256, 256, 12, 64), ("cka", 4096, 64, 8, 128)],
 )
 def test_the_backward_pass_stays_under_the_limit(name, n, d, layers, mebibytes):
     options = dict(measure=name, memory_limit=mebibytes << 20)

@@ -46,6 +46,7 @@ def test_envelope_draws_distinct_pairs():
     close(plot.envelope(result).collections[0].get_offsets(), [[0.1, 0.2], [0.2, 0.3], [0.5, 0.6]])
 
 
+@pytest.mark.slow
 def test_profile_marks_the_sharpest_drop():
     x, y = related(40, (4, 4))
     layers = dict(zip(["dead", *NAMES], [x * 0, x, x + 0.1 * y, y], strict=True))

@@ -3,7 +3,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related, slow
+from data import close, normal, related
 
 from benchmarks import calibration, reference
 from benchmarks.activations import synthetic
@@ -32,6 +32,7 @@ def test_many_rows_under_a_tight_limit_with_a_mask():
     )
 
 
+@pytest.mark.slow
 def test_sequences_move_whole_and_keep_their_mask():
     found = orders(MASK, 5).reshape(5, 20, 4)
     assert np.all(found % 4 == np.arange(4)) and np.all(MASK.ravel()[found] == MASK)
@@ -44,6 +45,7 @@ def test_sequences_move_whole_and_keep_their_mask():
         )
 
 
+@pytest.mark.slow
 def test_pairwise_shares_its_permutations():
     test = stats.pairwise_permutation_test({"x": X, "dead": X * 0}, [Y, normal(30, 3, seed=5)], key=KEY)
     single = stats.permutation_test(X, Y, key=KEY)
@@ -52,13 +54,15 @@ def test_pairwise_shares_its_permutations():
     assert test.adjusted_p_value[0, 0] < 0.01 < test.adjusted_p_value[0, 1] and test.rows == ("x", "dead")
 
 
-@pytest.mark.parametrize("design", ["rows", slow("tokens"), slow("padded tokens"), slow("family-wise")])
+@pytest.mark.slow
+@pytest.mark.parametrize("design", ["rows", "tokens", "padded tokens", "family-wise"])
 def test_false_positives(design):
     assert abs(calibration.false_positives(design, 400) - 0.05) < 3 * np.sqrt(0.05 * 0.95 / 400)
 
 
-@pytest.mark.parametrize("similarity", [0, slow(0.5), slow(0.9)])
-@pytest.mark.parametrize("design", [slow("rows"), "tokens"])
+@pytest.mark.slow
+@pytest.mark.parametrize("similarity", [0, 0.5, 0.9])
+@pytest.mark.parametrize("design", ["rows", "tokens"])
 def test_coverage(similarity, design):
     assert 0.92 <= calibration.coverage(similarity, 1000, design=design) <= 0.98
 
@@ -72,6 +76,7 @@ def test_influence_is_leave_one_out(pair):
     close(stats.influence(*pair), changes(reference.cka, *pair, np.arange(len(pair[0]))))
 
 
+@pytest.mark.slow
 def test_sequences_are_left_out_whole():
     x, y, units = TOKENS[0][MASK], TOKENS[1][MASK], np.nonzero(MASK)[0]
     found = stats.influence(*TOKENS, mask=MASK, reduce="tokens")
@@ -105,13 +110,15 @@ def standard_error(x, y, units):
     return np.sqrt(max((count - 1) * changes(reference.debiased_cka, x, y, units).var() - pairs, pairs))
 
 
+@pytest.mark.slow
 def test_interval_is_the_corrected_jackknife():
     for y in (Y, normal(30, 40, seed=3)):
         value, error = reference.debiased_cka(X, y), standard_error(X, y, np.arange(30))
         close(stats.interval(X, y, level=0.9), [value, value - 1.644854 * error, value + 1.644854 * error, error])
 
 
-@pytest.mark.parametrize("f", [slow(stats.interval), stats.influence])
+@pytest.mark.slow
+@pytest.mark.parametrize("f", [stats.interval, stats.influence])
 def test_no_square_array_at_large_n(f):
     x = jax.ShapeDtypeStruct((100_000, 32), np.float32)
     assert jax.jit(f).lower(x, x).compile().memory_analysis().temp_size_in_bytes < 200 << 20

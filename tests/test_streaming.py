@@ -30,6 +30,7 @@ def test_exact_equals_one_batch_however_it_is_cut():
     close(streaming.compute(state, measure="nbs"), reference.matrix(reference.nbs, A, B))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("b", [B, None])
 def test_minibatch_weights_batches_and_counts_those_left_out(b):
     def hsic(x, y):
@@ -68,6 +69,7 @@ def test_merge_laws():
         streaming.merge(p, streaming.init(A))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce", ["tokens", "mean", "last"])
 def test_a_ragged_stream_compiles_a_few_times(reduce, caplog):
     x, y, lengths = normal(105, 9, 4), normal(105, 9, 3, seed=1), 1 + np.arange(105) // 12
@@ -80,6 +82,7 @@ def test_a_ragged_stream_compiles_a_few_times(reduce, caplog):
     close(streaming.compute(state).values[0, 0], jaxsim.cka(x, y, mask=mask, reduce=reduce))
 
 
+@pytest.mark.slow
 def test_a_million_sorted_rows_inside_jit():
     x, y = related(1_000_000, (4, 3))
     x, y = (z[np.argsort(x[:, 0])] + 1000 for z in (x, y))
@@ -93,6 +96,7 @@ def test_a_million_sorted_rows_inside_jit():
         close(streaming.compute(state, measure=name).values[0, 1], getattr(reference, name)(x, y), 5e-7, 0)
 
 
+@pytest.mark.slow
 def test_a_hard_spectrum():
     a, b = synthetic(1024, [128] * 3), synthetic(1024, [128] * 2, seed=1)
     state = stream(a, b, cuts=range(128, 1024, 128))
@@ -100,6 +104,7 @@ def test_a_hard_spectrum():
         close(streaming.compute(state, measure=name), reference.matrix(getattr(reference, name), a, b), 5e-5, 0)
 
 
+@pytest.mark.slow
 def test_a_state_restored_by_orbax_goes_on(tmp_path):
     state = stream([x[:32] for x in A], [y[:32] for y in B], cuts=())
     with ocp.StandardCheckpointer() as checkpointer:
@@ -144,6 +149,7 @@ def test_progress_shows_only_when_wanted(capsys):
     assert "3batch" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_state_from_a_later_release_is_refused():
     state = streaming.update(streaming.init(A, B), A, B)
     later = dataclasses.replace(state, version=np.int32(2))

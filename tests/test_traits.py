@@ -86,7 +86,8 @@ class Louder(SampleMeasure):
         return np.mean(x.mean(axis=1) > y.mean(axis=1))
 
 
-@pytest.mark.parametrize("hardware", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
 @pytest.mark.parametrize("kind", [BestUnit, ByWidth, Louder])
 def test_a_set_against_itself(kind, hardware, plan, monkeypatch):
     plan(hardware)

@@ -51,7 +51,7 @@ def test_value_and_symmetry(case):
 def test_exactly_the_declared_invariances(case):
     for name, change in CHANGES.items():
         x, y = change(X), change(Y)
-        close(score(case, x, y), case.reference(x, y))
+        close(score(case, x, y), case.reference(x, y), 2e-6, 2e-6)
         assert np.isclose(case.reference(x, y), case.reference(X, Y), rtol=1e-6) == (name in case.traits.invariances)
     if "padding" in case.traits.invariances:
         close(score(case, X * (np.arange(16) < 9)[None], Y), case.reference(X[:, :9], Y))

@@ -7,13 +7,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import record
-from data import close, slow
+from data import close
 
 from benchmarks import reference
 from jaxsim import streaming
 
 RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/signatures.json"))]
-SLOW = "cka_loss", "debiased_cka", "interval", "discrepancy"
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -39,7 +38,8 @@ def test_flags(release):
     assert not any("required=True" in now[flag]["form"] for flag in now.keys() - then.keys())
 
 
-@pytest.mark.parametrize("name", [slow(name) if name in SLOW else name for name in record.VALUES])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", record.VALUES)
 def test_values_and_gradients(release, name):
     for now, then in zip(record.value(name), stored(release, "values")[name], strict=True):
         close(now, then, 1e-5 * np.abs(then).max(), 0)
@@ -56,6 +56,7 @@ def assert_holds(now, then):
         assert now == (pytest.approx(then, rel=1e-5, abs=2e-6) if isinstance(then, float) else then)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", record.COMMANDS)
 def test_results_keep_every_key_and_value(release, command):
     assert_holds(json.loads(record.result_of(command)), stored(release, command))
