@@ -33,9 +33,10 @@ def gather_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int,
 
 def on_narrowed(f: Callable[[Inputs], T], inputs: Inputs, shift: bool = True) -> T:
     """`f` of checked inputs once they are narrowed. Where that is a large copy, `f` may refuse their shapes first."""
-    if sum(x.size for x in chain(*inputs.sides) if loses_digits(x)) > _LARGE:
+    copied = sum(x.size for x in chain(*inputs.sides) if loses_digits(x))
+    if copied > _LARGE:
         jax.eval_shape(f, inputs)
-    return f(_narrowed(inputs, shift))
+    return f(_narrowed(inputs, shift) if copied else inputs)
 
 
 def _narrowed(inputs: Inputs, shift: bool) -> Inputs:

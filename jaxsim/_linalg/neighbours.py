@@ -39,13 +39,13 @@ def search_blocks(queries: int, samples: int) -> Blocks:
 
 
 def nearest(directions: Directions, counted: Counted, k: int, queries: Int[Array, " m"]) -> Int[Array, "m k"]:
-    """The k nearest counted others of the rows `queries`, nearest first. Ties go to the lower index."""
+    """The k nearest counted others of the consecutive rows `queries`, nearest first. Ties go to the lower index."""
     x, bias = _search_space(directions, counted)
     blocks = search_blocks(len(queries), len(x))
 
     def block(i: Array) -> Array:
         own = blocks.cut(queries, i)
-        scores = matmul(x[own], x.T) + bias[None]
+        scores = matmul(lax.dynamic_slice_in_dim(x, own[0], len(own)), x.T) + bias[None]
         return lax.top_k(jnp.where(own[:, None] == jnp.arange(len(x))[None], -jnp.inf, scores), k)[1]
 
     return blocks.join(lax.map(block, jnp.arange(blocks.count)))

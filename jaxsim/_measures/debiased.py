@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from jaxsim._engine import Comparison, Layer, Side, score_pair
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.rows import Reduce, Rows
-from jaxsim._linalg.basics import divide, eps, fold, gram, matmul, root, sum_squares
+from jaxsim._linalg.basics import after, divide, eps, fold, gram, matmul, root, sum_squares
 from jaxsim._linalg.blocks import Blocks, Cut, whole
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.nuclear import Solver
@@ -86,7 +86,7 @@ class DebiasedCKA(GramMeasure):
         sums = Comparison(first.job, first.plan, others, rest, first.pairs).sums()
         # A block of terms takes about a quarter of the memory that the plan has counted.
         terms = 4 * 3 * (_ROUNDS * _APART * first.job.layers + storage.chunk([first.job.widest], counted.samples))
-        apart = devices.after(apart, sums)
+        apart = after(apart, sums)  # so that the two do not need their memory at once
         cores, squares, sizes = _added(sides, apart, counted, rest, max(first.plan.entries // terms, _APART))
         for k, layers, summary, old in ((0, i, sums.x, plain.x), (-1, j, sums.y, plain.y)):
             unit = divide(summary.scale, old.scale) ** 2
@@ -164,7 +164,11 @@ def _added(
     here, others = (places >= 0) & (places < counted.samples), counted.mask & ~apart
 
     def own_tops(layer: Layer, columns: Cut = whole) -> Float[Array, "apart columns"]:
-        return jnp.where(here[:, None], layer.read(lambda x, axis: jnp.take(x, places, axis, mode="clip"), columns), 0)
+        if columns is whole or layer.columns.count == 1:
+            found = layer.read(lambda x, axis: jnp.take(x, places, axis, mode="clip"), whole)
+        else:  # a gather would take the whole width of each row
+            found = lax.map(lambda row: layer.read(Blocks(counted.samples, 1).cutter(row), columns)[0], places)
+        return jnp.where(here[:, None], found, 0)
 
     def tops(layer: Layer, chunk: Any, gathered: Array | None) -> Float[Array, "apart columns"]:
         cut = layer.columns.cutter(chunk)

@@ -11,18 +11,19 @@ from jaxsim._analysis.labels.scatter import Classes
 from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.neighbours import Directions, nearest
 
-_COUNTS = 2**20  # of a class among a row's neighbours, held at once
+_COUNTS = 2**16  # labels of neighbours, or counts of classes, held at once
 
 
 def entropies(directions: Directions, classes: Classes, sizes: tuple[int, ...]) -> Float[Array, "k samples"]:
     """One search serves every size. NaN for rows that do not count, and for a size that is too large."""
     n, dtype = classes.counted.samples, directions.unit.dtype
     most = max([size for size in sizes if size < n], default=1)
-    labels = classes.codes[nearest(directions, classes.counted, most, jnp.arange(n))]
-    blocks = Blocks.of(n, _COUNTS // len(classes.sizes))
+    near = nearest(directions, classes.counted, most, jnp.arange(n))
+    blocks = Blocks.of(n, _COUNTS // max(len(classes.sizes), most))
 
     def of_block(i: Array) -> Array:
-        return jnp.stack([_entropy(blocks.cut(labels, i)[:, :size], len(classes.sizes), dtype) for size in sizes], 1)
+        labels = classes.codes[blocks.cut(near, i)]
+        return jnp.stack([_entropy(labels[:, :size], len(classes.sizes), dtype) for size in sizes], 1)
 
     found = blocks.join(lax.map(of_block, jnp.arange(blocks.count))).T
     defined = (np.array(sizes) < classes.counted.count) & classes.usable & directions.usable
