@@ -27,7 +27,7 @@ from jaxsim._measures.base import Measure
 from jaxsim._measures.bures import NBS, ProcrustesLoss
 from jaxsim._measures.cka import CKA
 from jaxsim._measures.debiased import DebiasedCKA
-from jaxsim._measures.guards import apply
+from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import names, resolve
 
 __all__ = ["alignment_loss", "cka_loss", "nbs_loss", "procrustes_loss", "redundancy_loss"]
@@ -132,7 +132,7 @@ def alignment_loss(
     joined = tuple(zip(places[0].tolist(), places[1].tolist(), strict=True))
     task = Task(joined, check_limit(memory_limit), axis_name, _unlike(chosen))
     loss = partial(_loss, measure=chosen, task=task, weights=as_weights(weights, len(joined)))
-    return apply(loss, chosen, sets, mask, reduce, feature_axis, axis_name=axis_name)
+    return on_inputs(loss, chosen, sets, mask, reduce, feature_axis, axis_name=axis_name)
 
 
 def redundancy_loss(
@@ -164,7 +164,7 @@ def redundancy_loss(
     pairs += () if chosen.symmetric else tuple((j, i) for i, j in pairs)
     task = Task(pairs, check_limit(memory_limit), axis_name, undefined=0.0 if chosen.distance else 1.0)
     rows = mask, reduce, feature_axis
-    mean = apply(lambda inputs: scores(inputs, chosen, task), chosen, sets, *rows, axis_name=axis_name).mean()
+    mean = on_inputs(lambda inputs: scores(inputs, chosen, task), chosen, sets, *rows, axis_name=axis_name).mean()
     return -mean if chosen.distance else mean
 
 

@@ -25,7 +25,7 @@ from jaxsim._inputs.layers import Layers, layer_sets, one_layer
 from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import check_limit
 from jaxsim._measures.base import Measure
-from jaxsim._measures.guards import apply
+from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import resolve
 from jaxsim._warn import warn
 
@@ -141,4 +141,4 @@ def influence(
 
 def _permuted(sets: list[Layers], measure: Measure, key: Any, permutations: int, limit: Any, *rows: Any) -> Array:
     keys, limit = permutation_keys(key, permutations, checked_inputs(sets, *rows)), check_limit(limit)
-    return apply(lambda inputs: permuted_scores(inputs, measure, keys, limit), measure, sets, *rows)
+    return on_inputs(lambda inputs: permuted_scores(inputs, measure, keys, limit), measure, sets, *rows)

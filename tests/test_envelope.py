@@ -1,6 +1,7 @@
 """The identities and bounds of Harvey, Larsen and Williams 2023, by their equation numbers."""
 
 import numpy as np
+import pytest
 from data import close, normal, related, rotation
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -10,7 +10,7 @@ from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import Layers, layer_sets
 from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import check_limit
-from jaxsim._measures.guards import apply
+from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import builtin_name, resolve
 from jaxsim._results import LayerMatrix, LayerSeries
 
@@ -121,4 +121,4 @@ def _scores(
         values = custom_scores(gather_inputs(sets, *rows, shift=False), measure, options, task)
         return values, getattr(measure, "__name__", "custom")
     chosen = resolve(name, options)
-    return apply(lambda inputs: scores(inputs, chosen, task), chosen, sets, *rows), name
+    return on_inputs(lambda inputs: scores(inputs, chosen, task), chosen, sets, *rows), name

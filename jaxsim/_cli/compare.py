@@ -20,7 +20,7 @@ from jaxsim._inputs.checks import checked_inputs, gather_inputs
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._limits import check_limit
 from jaxsim._measures.base import Measure
-from jaxsim._measures.guards import apply
+from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import all_options, resolve
 from jaxsim._results import LayerMatrix, number, table
 from jaxsim._streaming.scores import estimator_of
@@ -99,7 +99,7 @@ def _scored(sets: list[Any], rows: dict[str, Any], measure: Measure, limit: int 
     layers = layer_sets(None, **dict(zip("ab", sets, strict=False)))
     with tqdm(total=1, disable=None, delay=_PATIENCE, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
         task = Task(None, limit, progress=None if bar.disable else lambda share: bar.update(min(share, 1 - bar.n)))
-        values = np.asarray(apply(lambda inputs: scores(inputs, measure, task), measure, layers, *rows.values()))
+        values = np.asarray(on_inputs(lambda inputs: scores(inputs, measure, task), measure, layers, *rows.values()))
     return LayerMatrix(jnp.asarray(values), layers[0].names, layers[-1].names, measure.name)
 
 

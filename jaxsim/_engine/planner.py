@@ -17,14 +17,7 @@ def make_plan(job: Job, route: str | None = None) -> Plan:
 
     With no limit the budget is only an aim: a plan may take f times as much, if it is more than f times as fast.
     """
-
-    def offers(job: Job) -> list[Plan]:
-        return [plan for name, offered in _ROUTES.items() if route in (None, name) for plan in offered(job)]
-
-    def least(plans: list[Plan]) -> int:
-        return min(plan.entries for plan in plans) * job.itemsize
-
-    plans = offers(job)
+    plans = _offers(job, route)
     limit = allowed(job.memory_limit, job.samples * job.columns * job.itemsize, job.hardware.ceiling)
 
     def within(size: int) -> list[Plan]:
@@ -32,9 +25,9 @@ def make_plan(job: Job, route: str | None = None) -> Plan:
 
     what = f"{job.measure.name} with {job.samples:,} samples and up to {job.widest:,} features a layer"
     remedy = "Raise the memory_limit of jaxsim.pairwise (--memory-limit), or use fewer samples, features or layers."
-    needed = least(plans)
-    # Plans grow with the limit, so the size in a refusal is tried first, with some room.
-    while needed > limit and (more := least(offers(replace(job, memory_limit=needed)))) > needed / _ROOM:
+    needed = _least(plans, job)
+    # Plans grow with the limit, so the size that a refusal names is tried first.
+    while needed > limit and (more := _least(_offers(replace(job, memory_limit=needed), route), job)) > needed / _ROOM:
         needed = int(more * _ROOM**2)
     require(needed, limit, what, remedy)
     fitting = within(job.memory_limit or job.hardware.ceiling) or within(limit)
@@ -46,3 +39,11 @@ def make_plan(job: Job, route: str | None = None) -> Plan:
             f"which is above memory_limit ({size_text(job.memory_limit)})."
         )
     return plan
+
+
+def _offers(job: Job, route: str | None) -> list[Plan]:
+    return [plan for name, offered in _ROUTES.items() if route in (None, name) for plan in offered(job)]
+
+
+def _least(plans: list[Plan], job: Job) -> int:
+    return min(plan.entries for plan in plans) * job.itemsize

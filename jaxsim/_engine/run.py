@@ -18,7 +18,7 @@ from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.rows import Inputs, Reduce, Rows
 from jaxsim._measures.base import Measure, Sums
-from jaxsim._measures.guards import apply, differentiable
+from jaxsim._measures.guards import differentiable, on_inputs
 
 T = TypeVar("T")
 _ONE_PAIR = Task(single=True)
@@ -27,7 +27,7 @@ _ONE_PAIR = Task(single=True)
 def score_pair(measure: Measure, x: Any, y: Any, mask: Any, reduce: Reduce, feature_axis: int) -> Float[Array, ""]:
     """The body of a measure's public function."""
     sets = [one_layer(x, "x"), one_layer(y, "y")]
-    return apply(partial(scores, measure=measure, task=_ONE_PAIR), measure, sets, mask, reduce, feature_axis)
+    return on_inputs(partial(scores, measure=measure, task=_ONE_PAIR), measure, sets, mask, reduce, feature_axis)
 
 
 def scores(inputs: Inputs, measure: Measure, task: Task) -> Float[Array, "..."]:

@@ -20,7 +20,7 @@ from jaxsim._warn import warn
 T = TypeVar("T")
 
 
-def apply(
+def on_inputs(
     f: Callable[[Inputs], T], measure: Measure, sets: list[Layers], *rows: Any, axis_name: Hashable | None = None
 ) -> T:
     """`f` of the layers as the measure needs them. `rows` are the mask, `reduce` and `feature_axis`."""

@@ -87,7 +87,7 @@ def test_a_streamed_set_against_itself(case, hardware, plan):
     expected = case.matrix(*[[x[:96] for x in A]] * 2)
     if case.traits.diagonal is not None:
         np.fill_diagonal(expected, case.traits.diagonal)
-    close(streaming.compute(streamed(A), measure=case.name), expected)
+    close(streaming.compute(streamed(A), measure=case.name), expected, 2e-6, 2e-6)
 
 
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
