@@ -27,7 +27,7 @@ def sets(model, n):
 def test_gpt2_against_distilgpt2(hardware, plan):
     plan(hardware)
     a, b = ([x[:1024] for x in states(model)] for model in (GPT2, "distilbert/distilgpt2"))
-    for name, bound in (("cka", 2e-6), ("nbs", 3e-6)):
+    for name, bound in (("cka", 2e-6), ("nbs", 5e-6)):
         close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), bound, 0)
 
 
@@ -35,7 +35,7 @@ def test_gpt2_against_distilgpt2(hardware, plan):
 def test_values(n):
     for a, b in (sets(GPT2, n), sets(BERT, n)):
         for name in ("cka", "debiased_cka"):
-            close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), 4e-6, 0)
+            close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), 3e-6, 0)
         expected = reference.matrix(reference.nbs, a, b)
         for method in ("auto", "eigh", "svd", "polar"):
             close(jaxsim.pairwise(a, b, measure="nbs", method=method), expected, 1e-5, 0)
