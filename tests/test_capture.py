@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from data import close, normal
-from flax import nnx
 
 from jaxsim import capture
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError, reason="the newest Flax can lag behind the newest JAX")
 
 X = normal(6, 4)
 

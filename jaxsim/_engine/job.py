@@ -24,8 +24,8 @@ class Task:
     """Indices into the first side and the last. None asks for the whole matrix."""
     memory_limit: int | None = None
     axis_name: Hashable | None = None
-    undefined: float = np.nan
-    """What an undefined score becomes, with a zero gradient."""
+    undefined: float | None = None
+    """What an undefined score becomes, with a zero gradient. None stands for NaN, which would make tasks unequal."""
     single: bool = False
     """The job is one pair, and its score is wanted as a scalar."""
     careful: bool = False

@@ -47,11 +47,11 @@ def graded_axes(covariance: Float[Array, "d d"], hardware: Hardware) -> Float[Ar
 def row_space(x: Float[Array, "n d"], hardware: Hardware) -> tuple[Float[Array, "n n"], Float[Array, "d n"]]:
     """The graded factor A = XV of a wide X, and the orthonormal basis V of its rows.
 
-    Directions that hold only rounding error are zero in both.
+    Directions that hold only rounding error are zero in both, and dead units are zero in V.
     """
     v, a = _graded_qr(x.T, hardware)
     real = jnp.sum(a * a, axis=0, keepdims=True) > eps(x) ** 2 * sum_squares(a)
-    return jnp.where(real, a, 0), jnp.where(real, v, 0)
+    return jnp.where(real, a, 0), jnp.where(real & jnp.any(x != 0, axis=0)[:, None], v, 0)
 
 
 @row_space.defjvp

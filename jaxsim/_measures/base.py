@@ -140,12 +140,12 @@ class Measure:
         value = divide(core, norms)
         return with_value(value, jnp.where((core == x) & (core == y), 1, jnp.clip(value, *self.range))), norms > 0
 
-    def score(self, sums: Sums, undefined: float = np.nan) -> Float[Array, "..."]:
+    def score(self, sums: Sums, undefined: float | None = None) -> Float[Array, "..."]:
         """The scores. NaN or infinity in the input gives NaN whatever `undefined` is."""
         value, defined = self.finish(sums)
         if sums.same is not None and self.diagonal is not None:
             value = jnp.where(sums.same, self.diagonal, value)
-        value = jnp.where(defined & (sums.samples >= self.min_rows), value, undefined)
+        value = jnp.where(defined & (sums.samples >= self.min_rows), value, np.nan if undefined is None else undefined)
         return jnp.where(sums.x.finite & sums.y.finite, value, jnp.nan)
 
 

@@ -29,8 +29,8 @@ def on_inputs(
         shape = inputs.layout.samples(sets[0].shapes[0])
         samples = math.prod(shape) * (1 if axis_name is None else lax.axis_size(axis_name))
         if inputs.mask is not None and axis_name is None and not is_traced(inputs.mask):
-            rows = to_numpy(inputs.mask).reshape(shape[0], -1).sum(axis=1)
-            samples = int(np.count_nonzero(rows) if len(shape) == 1 else rows.sum() * samples // inputs.mask.size)
+            counts = to_numpy(inputs.mask).reshape(shape[0], -1).sum(axis=1)
+            samples = int(np.count_nonzero(counts) if len(shape) == 1 else counts.sum() * samples // inputs.mask.size)
         sides = [[(s.describe(i), inputs.layout.width(own)) for i, own in enumerate(s.shapes)] for s in sets]
         warn_if_saturated(measure, sides, samples)
     return on_narrowed(f, inputs, measure.centred)
