@@ -25,7 +25,7 @@ from jaxsim._inputs.layers import Layers, layer_sets, one_layer
 from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import check_limit
 from jaxsim._measures.base import Measure
-from jaxsim._measures.guards import on_inputs
+from jaxsim._measures.guards import on_checked
 from jaxsim._measures.registry import resolve
 from jaxsim._warn import warn
 
@@ -140,5 +140,6 @@ def influence(
 
 
 def _permuted(sets: list[Layers], measure: Measure, key: Any, permutations: int, limit: Any, *rows: Any) -> Array:
-    keys, limit = permutation_keys(key, permutations, checked_inputs(sets, *rows)), check_limit(limit)
-    return on_inputs(lambda inputs: permuted_scores(inputs, measure, keys, limit), measure, sets, *rows)
+    inputs, limit = checked_inputs(sets, *rows), check_limit(limit)
+    keys = permutation_keys(key, permutations, inputs)
+    return on_checked(lambda inputs: permuted_scores(inputs, measure, keys, limit), measure, sets, inputs)

@@ -71,7 +71,8 @@ def update(state: State, a: Any, b: Any = None, *, mask: Any = None) -> State:
     >>> update(init([x]), [x[:30]]).count
     30
     """
-    return updated(_readable(state), *checked_batch(state.spec, a, b, mask))
+    batch = checked_batch(state.spec, a, b, mask)  # first, while the device still works on the batch before
+    return updated(_readable(state), *batch)
 
 
 def merge(state: State, other: State) -> State:

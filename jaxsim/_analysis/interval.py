@@ -55,7 +55,7 @@ def debiased_interval(inputs: Inputs, z: float) -> tuple[Interval, Bool[Array, "
         k, l, counted = _Kernel.of(x, keep), _Kernel.of(y, keep), keep.any(axis=1)
         units = counted.sum().astype(x.dtype)
         if keep.shape[1] == 1:
-            value, changes, squares = leave_one_out(inputs, DebiasedCKA())
+            value, changes, squares = leave_one_out(inputs, (x, y, keep), DebiasedCKA())
         else:
             value, changes, squares = _between_sequences(k, l, units)
         jackknife = (units - 1) * jnp.var(jnp.where(counted, changes, 0), where=counted)

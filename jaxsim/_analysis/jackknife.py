@@ -71,9 +71,11 @@ def _core_and_losses(x: Units, y: Units, keep: Keep, unbiased: bool) -> tuple[Ar
     return unbiased_core(rows.sum(), diagonals, k.sum() * l.sum(), keep.sum()), lost
 
 
-def leave_one_out(inputs: Inputs, measure: Measure) -> tuple[Float[Array, ""], PerUnit, tuple[Array, Array]]:
+def leave_one_out(
+    inputs: Inputs, units: tuple[Units, Units, Keep], measure: Measure
+) -> tuple[Float[Array, ""], PerUnit, tuple[Array, Array]]:
     """The score, what each unit adds to it, and the layers' cores with themselves."""
-    rows, (x, y, keep) = inputs.rows(), units_of(inputs)
+    rows, (x, y, keep) = inputs.rows(), units
 
     def direct(keep: Array) -> Array:
         return measure.score(
@@ -104,4 +106,4 @@ def leave_one_out(inputs: Inputs, measure: Measure) -> tuple[Float[Array, ""], P
 
 @jax.jit
 def cka_influence(inputs: Inputs) -> PerUnit:
-    return unsharded(lambda inputs: leave_one_out(inputs, CKA())[1], inputs)
+    return unsharded(lambda inputs: leave_one_out(inputs, units_of(inputs), CKA())[1], inputs)

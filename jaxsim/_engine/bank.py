@@ -102,8 +102,11 @@ class Turns:
     def each(self, bank: Bank, f: Callable[..., Any], *per_layer: Any, together: bool = False) -> Any:
         return self.note(self.wait(bank).each(f, *per_layer, together=together))
 
+    def sum(self, x: Array) -> Array:
+        return self.note(self.devices.sum(self.devices.after(x, self.done)))
+
     def note(self, found: Any) -> Any:
-        self.done = after(jnp.bool(False), (self.done, found))
+        self.done = self.devices.after(jnp.bool(False), (self.done, found))
         return found
 
 

@@ -76,12 +76,9 @@ class CrossPlan(Plan):
         ready = self._graded(job, ready, turns)
 
         def cores(order: Order) -> Array:
-            diagonals = None
+            last, diagonals = replace(turns), None
             if norms[0] is not None and norms[-1] is not None:
-                diagonals = matmul(norms[0], (norms[-1] if order is None else norms[-1][:, order]).T)
-                diagonals = devices.sum(devices.after(diagonals, turns.done))
-
-            last = Turns(devices, (turns.done, diagonals))
+                diagonals = last.sum(matmul(norms[0], (norms[-1] if order is None else norms[-1][:, order]).T))
 
             def of_banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
                 x, y = last.wait(ready[0].banks[p]), ready[-1].banks[q]

@@ -1,5 +1,7 @@
 """The steps that every source of layers shares: arrays, a stream's state, or the factors of Gram matrices."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -33,17 +35,10 @@ class Comparison:
         rows: Rows, measure: Measure, devices: Devices, task: Task, derivative: bool = False, repeats: int = 1
     ) -> "Comparison":
         pairs = all_pairs(rows.sizes, measure.symmetric) if task.pairs is None else np.array(task.pairs, np.int32)
-        counted, options = rows.counted(devices), (task.memory_limit, derivative, devices.size, devices.shards, repeats)
-        job = Job(
-            measure,
-            rows.hardware,
-            counted.samples,
-            rows.widths,
-            len(pairs),
-            rows.dtype.itemsize,
-            *options,
-            task.progress,
-        )
+        counted = rows.counted(devices)
+        job = Job(measure, rows.hardware, counted.samples, rows.widths, len(pairs), rows.dtype.itemsize)
+        job = replace(job, devices=devices.size, shards=devices.shards, derivative=derivative, repeats=repeats)
+        job = replace(job, memory_limit=task.memory_limit, progress=task.progress)
         plan = make_plan(job, task.route)
         return Comparison(job, plan, plan.storage.sides(rows, counted, measure.centred), counted, pairs)
 

@@ -50,8 +50,7 @@ class SamplePlan(Plan):
             return side.ordered([turns.each(bank, f) for bank in side.banks])
 
         def total(x: Array) -> Array:
-            x = counted.devices.after(x.astype(summaries[0].scale.dtype), turns.done)
-            return turns.note(counted.devices.sum(x)) if counted.devices.split else x
+            return turns.sum(x.astype(summaries[0].scale.dtype))
 
         def describe(layer: Layer, order: Order = None) -> Any:
             job.report(1 / (job.layers + 2 * len(pairs) * (not self.held)))
@@ -71,7 +70,7 @@ class SamplePlan(Plan):
             x, y = held[0], held[-1]
             if isinstance(self.measure, KernelMeasure):
                 l = layers_last if order is None else layers_last[order[:, None], order[None, :]]
-                return total(matmul(x.transpose(1, 0, 2), l).sum(axis=0))[pairs[:, 0], pairs[:, 1]]
+                return total(matmul(rows_first, l).sum(axis=0))[pairs[:, 0], pairs[:, 1]]
             if order is not None:  # a description may break ties by the order of the rows
                 y = sides[-1].each(lambda layer: describe(layer, order), together=False)
             one = lambda at: match(jax.tree.map(itemgetter(at[0]), x), jax.tree.map(itemgetter(at[1]), y))  # noqa: E731
@@ -80,8 +79,9 @@ class SamplePlan(Plan):
         if self.held:
             held = [each(side, describe) for side in sides]
             own = [total(jax.vmap(match)(x)) for x in held]
-            # With the layers last, a permutation moves runs of memory instead of single entries.
-            layers_last: Any = held[-1].transpose(1, 2, 0) if isinstance(self.measure, KernelMeasure) else None
+            if isinstance(self.measure, KernelMeasure):
+                # With the layers last, a permutation moves runs of memory instead of single entries.
+                rows_first, layers_last = held[0].transpose(1, 0, 2), held[-1].transpose(1, 2, 0)
         else:
             own = [total(each(side, lambda layer: match(describe(layer)))) for side in sides]
         if isinstance(job.measure, GramMeasure):

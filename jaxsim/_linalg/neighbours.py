@@ -1,5 +1,6 @@
 """Each row's nearest other rows by cosine distance, without an n x n array."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -38,15 +39,24 @@ def search_blocks(queries: int, samples: int) -> Blocks:
     return Blocks.of(queries, max(_SCORES // samples, _ROWS))
 
 
-def nearest(directions: Directions, counted: Counted, k: int, queries: Int[Array, " m"]) -> Int[Array, "m k"]:
-    """The k nearest counted others of the consecutive rows `queries`, nearest first. Ties go to the lower index."""
+def nearest(
+    directions: Directions,
+    counted: Counted,
+    k: int,
+    queries: Int[Array, " m"],
+    then: Callable[[Int[Array, "rows k"]], Array] = lambda found: found,
+) -> Array:
+    """The k nearest counted others of the consecutive rows `queries`, nearest first. Ties go to the lower index.
+
+    `then` maps them a block of rows at a time, so that they need not all be held.
+    """
     x, bias = _search_space(directions, counted)
     blocks = search_blocks(len(queries), len(x))
 
     def block(i: Array) -> Array:
         own = blocks.cut(queries, i)
         scores = matmul(lax.dynamic_slice_in_dim(x, own[0], len(own)), x.T) + bias[None]
-        return lax.top_k(jnp.where(own[:, None] == jnp.arange(len(x))[None], -jnp.inf, scores), k)[1]
+        return then(lax.top_k(jnp.where(own[:, None] == jnp.arange(len(x))[None], -jnp.inf, scores), k)[1])
 
     return blocks.join(lax.map(block, jnp.arange(blocks.count)))
 

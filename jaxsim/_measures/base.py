@@ -85,8 +85,6 @@ class Measure:
     """Why a layer that is finite and not constant can still have no score."""
     saturating: ClassVar[tuple[int, ...]] = ()
     """The sides (0 for x, 1 for y) on which a layer of rank n − 1 gives the top score for any data."""
-    looks_twice: ClassVar[bool] = False
-    """Whether it has `doubts` and a `second_look`."""
     traced: ClassVar[tuple[str, ...]] = ()
     """The options that may be traced, and that change without a new compilation."""
 
@@ -105,6 +103,10 @@ class Measure:
     @property
     def centred(self) -> bool:
         return "translation" in self.invariances
+
+    @property
+    def looks_twice(self) -> bool:
+        return type(self).doubts is not Measure.doubts
 
     @property
     def min_rows(self) -> int:

@@ -43,7 +43,6 @@ class DebiasedCKA(GramMeasure):
     fewest_rows = 4
     also_undefined = "its U-centred kernel vanishes"
     needs_rows = True
-    looks_twice = True
 
     def prepare(self, layer: Moments, facts: Facts) -> Prepared:
         assert facts.diagonal is not None
@@ -55,7 +54,7 @@ class DebiasedCKA(GramMeasure):
         return unbiased_core(sum_squares(cross), pairs.diagonals, pairs.x.trace * pairs.y.trace, pairs.samples)
 
     def entries(self, tile: Float[Array, "i j"], rows: Edge, columns: Edge, trace: Array, samples: Array) -> Array:
-        tile += u_offsets(rows.norm, trace, samples) + u_offsets(columns.norm, trace, samples)
+        tile += _u_offsets(rows.norm, trace, samples) + _u_offsets(columns.norm, trace, samples)
         return jnp.where((rows.sample >= 0) & (columns.sample >= 0) & (rows.sample != columns.sample), tile, 0)
 
     def own_square(self, square: Array, diagonal: Array, samples: Array) -> Own:
@@ -111,7 +110,7 @@ def debiased_cka(
     return score_pair(DebiasedCKA(), x, y, mask, reduce, feature_axis)
 
 
-def u_offsets(diagonal: Float[Array, "..."], trace: Array, samples: Array) -> Float[Array, "..."]:
+def _u_offsets(diagonal: Float[Array, "..."], trace: Array, samples: Array) -> Float[Array, "..."]:
     """u such that Kᵢⱼ + uᵢ + uⱼ, off the diagonal, is the U-centred form of a centred K."""
     n = jnp.maximum(samples, 3).astype(diagonal.dtype)
     return (diagonal - trace / (2 * (n - 1))) / (n - 2)

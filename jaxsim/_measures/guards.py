@@ -24,7 +24,12 @@ def on_inputs(
     f: Callable[[Inputs], T], measure: Measure, sets: list[Layers], *rows: Any, axis_name: Hashable | None = None
 ) -> T:
     """`f` of the layers as the measure needs them. `rows` are the mask, `reduce` and `feature_axis`."""
-    inputs = checked_inputs(sets, *rows)
+    return on_checked(f, measure, sets, checked_inputs(sets, *rows), axis_name)
+
+
+def on_checked(
+    f: Callable[[Inputs], T], measure: Measure, sets: list[Layers], inputs: Inputs, axis_name: Hashable | None = None
+) -> T:
     if measure.saturating:
         shape = inputs.layout.samples(sets[0].shapes[0])
         samples = math.prod(shape) * (1 if axis_name is None else lax.axis_size(axis_name))

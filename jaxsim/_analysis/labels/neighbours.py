@@ -3,29 +3,23 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.scipy.special import entr
 from jaxtyping import Array, Float
 
 from jaxsim._analysis.labels.scatter import Classes
-from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.neighbours import Directions, nearest
-
-_COUNTS = 2**16  # labels of neighbours, or counts of classes, held at once
 
 
 def entropies(directions: Directions, classes: Classes, sizes: tuple[int, ...]) -> Float[Array, "k samples"]:
     """One search serves every size. NaN for rows that do not count, and for a size that is too large."""
     n, dtype = classes.counted.samples, directions.unit.dtype
     most = max([size for size in sizes if size < n], default=1)
-    near = nearest(directions, classes.counted, most, jnp.arange(n))
-    blocks = Blocks.of(n, _COUNTS // max(len(classes.sizes), most))
 
-    def of_block(i: Array) -> Array:
-        labels = classes.codes[blocks.cut(near, i)]
+    def of_block(near: Array) -> Array:
+        labels = classes.codes[near]  # first: a slice directly after the search makes the compiler sort whole rows
         return jnp.stack([_entropy(labels[:, :size], len(classes.sizes), dtype) for size in sizes], 1)
 
-    found = blocks.join(lax.map(of_block, jnp.arange(blocks.count))).T
+    found = nearest(directions, classes.counted, most, jnp.arange(n), of_block).T
     defined = (np.array(sizes) < classes.counted.count) & classes.usable & directions.usable
     return jnp.where(defined[:, None] & classes.counted.mask[None], found, jnp.nan)
 
