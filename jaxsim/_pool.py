@@ -37,7 +37,7 @@ def pool(
     if not is_layer_set(x_or_layers):
         return pooled[0].swapaxes(0, 1) if layers.axis == 1 else pooled[0]
     if isinstance(x_or_layers, Mapping) or layers.names != tuple(map(str, range(len(pooled)))):
-        return ordered(layers.names, pooled, layers.order_lost)
+        return ordered(layers.names, pooled)
     return pooled if isinstance(x_or_layers, list) else tuple(pooled)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from jaxsim._inputs.pairs import matched
+
 T = TypeVar("T")
 
 
@@ -62,6 +64,11 @@ class LayerMatrix:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
+
+    def diagonal(self) -> "LayerSeries":
+        """Each row's score with its partner: by name where rows and columns have the same names, else by position."""
+        rows, columns = np.array(matched(self.rows, self.columns, "diagonal")).T
+        return LayerSeries(self.values[..., rows, columns], self.rows, self.measure)
 
     def to_pandas(self) -> Any:
         """A DataFrame. Leading axes become outer levels of its index."""

@@ -1,70 +1,65 @@
-"""Activations from files."""
+"""Activations from files, and results to and from JSON."""
 
 import os
-import zipfile
-import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from tokenize import TokenError
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from jaxsim._inputs.layers import key_order, ordered
+from jaxsim._inputs.layers import ordered
 from jaxsim._inputs.names import as_patterns, select
+from jaxsim._io.formats import opened, reading
+from jaxsim._io.records import check_writable, read_record, record_of, result_of, write_record, write_whole
 
-__all__ = ["load"]
+__all__ = ["load", "load_result", "save_result"]
 
 
 def load(path: str | os.PathLike, *, layers: str | Iterable[str] | None = None) -> OrderedDict[str, np.ndarray]:
-    """Named arrays from a .npz, .safetensors or .npy file, or from a folder of .npy files.
+    """Named arrays from a .npy, .npz, .safetensors, .pt, .pth, .h5 or .hdf5 file, or a folder of .npy or .safetensors.
 
-    .npy files are memory-mapped and named after the file. A .npz keeps its stored order; sorted names are put
-    in natural order (layer2 before layer10). `layers` picks names or shell patterns, in the order given.
-    Pickled data is never loaded. Raises FileNotFoundError or ValueError.
+    .npy files are memory-mapped and named after the file. Nested names are joined with "/". A stored order is kept;
+    sorted names are put in natural order (layer2 before layer10). `layers` picks names or shell patterns, in the
+    order given. No code in a file is ever run. PyTorch's files need the extra `torch`, and HDF5 the extra `hdf5`.
+    Raises FileNotFoundError or ValueError.
 
     >>> np.savez(tmp_path / "run.npz", embed=np.ones((4, 2)), block1=np.ones((4, 3)))
     >>> list(load(tmp_path / "run.npz"))
     ['embed', 'block1']
     """
-    path = Path(path)
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder.")
-    if not path.is_dir() and path.suffix not in (".npy", ".npz", ".safetensors"):
-        raise ValueError(f"{path} must be a .npz, .safetensors or .npy file, or a folder of .npy files.")
-    with ExitStack() as files:
-        with _reading(path):
-            names, read = _open(path, files)
-        if not names:
-            raise ValueError(f"{path} holds no arrays.")
-        names, lost = key_order(dict.fromkeys(names))
+    with opened(Path(path)) as (names, readers):
         wanted = as_patterns(layers)
         chosen, arrays = select(names, wanted, f" of {path}"), []
         for name in chosen:
-            with _reading(path if len(names) == 1 else f"{name!r} in {path}"):
-                arrays.append(read(name))
-    return ordered(chosen, arrays, lost and (wanted is None or len(chosen) > len(wanted)))
+            with reading(path if len(names) == 1 else f"{name!r} in {path}"):
+                arrays.append(readers[name]())
+    in_given_order = wanted is not None and len(chosen) <= len(wanted)
+    return ordered(chosen if in_given_order else type(names)(chosen), arrays)
 
 
-def _open(path: Path, files: ExitStack) -> tuple[list[str], Callable[[str], np.ndarray]]:
-    if path.is_dir() or path.suffix == ".npy":
-        found = {file.stem: file for file in (path.glob("[!.]*.npy") if path.is_dir() else [path])}
-        return sorted(found), lambda name: np.lib.format.open_memmap(found[name], mode="r")
-    if path.suffix == ".npz":
-        archive = files.enter_context(zipfile.ZipFile(path))
-        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        return names, lambda name: np.lib.format.read_array(files.enter_context(archive.open(f"{name}.npy")))
-    tensors = files.enter_context(safe_open(path, framework="np"))
-    return sorted(tensors.keys()), tensors.get_tensor
+def save_result(path: str | os.PathLike, result: Any) -> None:
+    """Write any result of the library that has names or named fields as JSON, which every later release opens.
+
+    An existing file is replaced only once the new one is whole.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> save_result(tmp_path / "cka.json", jaxsim.pairwise({"input": x}, {"half": x[:, :4]}))
+    >>> load_result(tmp_path / "cka.json")
+    cka      half
+    input  0.6788
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save_result takes the path first and then the result, but got a {type(path).__name__} first.")
+    check_writable(Path(path))
+    write_whole({Path(path): partial(write_record, record_of(result))})
 
 
-@contextmanager
-def _reading(what: object) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
-        if "pickle" in str(error) or "Python objects" in str(error):
-            raise ValueError(f"Cannot read {what}: it holds pickled objects. Save arrays of numbers.") from None
-        raise ValueError(f"Cannot read {what}: it is cut off, pickled or in another format ({error}).") from None
+def load_result(path: str | os.PathLike) -> Any:
+    """The result that `save_result` wrote, or a command's `--json`. A later format is refused.
+
+    `jaxsim compare` gives a `LayerMatrix`, or with `--permutations` a `stats.PairwisePermutationTest`, and
+    `jaxsim profile` a `Profile`.
+    """
+    return result_of(read_record(Path(path)), Path(path))

@@ -13,13 +13,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._engine import Task, scores
 from jaxsim._inputs.checks import pair_inputs
 from jaxsim._inputs.layers import layer_sets
-from jaxsim._inputs.pairs import as_weights, layer_pairs
+from jaxsim._inputs.pairs import as_weights, layer_pairs, only_paired
 from jaxsim._inputs.rows import Inputs, Reduce
 from jaxsim._limits import check_limit
 from jaxsim._linalg.nuclear import Method
@@ -29,8 +28,9 @@ from jaxsim._measures.cka import CKA
 from jaxsim._measures.debiased import DebiasedCKA
 from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import names, resolve
+from jaxsim._torch import for_torch, warn_if_detaching
 
-__all__ = ["alignment_loss", "cka_loss", "nbs_loss", "procrustes_loss", "redundancy_loss"]
+__all__ = ["alignment_loss", "cka_loss", "for_torch", "nbs_loss", "procrustes_loss", "redundancy_loss"]
 
 Scalar = Float[Array, ""]
 
@@ -126,10 +126,8 @@ def alignment_loss(
     if teachers is None:
         raise TypeError("alignment_loss needs two sets of layers, but teachers is None.")
     sets = layer_sets(layer_axis, students=students, teachers=teachers)
-    indices = np.array(layer_pairs(sets[0], sets[1], pairs))
-    used, places = zip(*(np.unique(column, return_inverse=True) for column in indices.T), strict=True)
-    sets = [layers.take(own.tolist()) for layers, own in zip(sets, used, strict=True)]
-    joined = tuple(zip(places[0].tolist(), places[1].tolist(), strict=True))
+    warn_if_detaching(students, teachers)
+    sets, joined = only_paired(sets, layer_pairs(sets[0], sets[1], pairs))
     task = Task(joined, check_limit(memory_limit), axis_name, _unlike(chosen))
     loss = partial(_loss, measure=chosen, task=task, weights=as_weights(weights, len(joined)))
     return on_inputs(loss, chosen, sets, mask, reduce, feature_axis, axis_name=axis_name)
@@ -160,6 +158,7 @@ def redundancy_loss(
     (only,) = sets = layer_sets(layer_axis, layers=layers)
     if len(only.names) < 2:
         raise ValueError(f"redundancy_loss needs at least two layers, but got only {only.describe(0)}.")
+    warn_if_detaching(layers)
     pairs = tuple((i, j) for j in range(len(only.names)) for i in range(j))
     pairs += () if chosen.symmetric else tuple((j, i) for i, j in pairs)
     task = Task(pairs, check_limit(memory_limit), axis_name, undefined=0.0 if chosen.distance else 1.0)
@@ -184,6 +183,7 @@ def _unlike(measure: Measure) -> float:
 
 def _one_pair(student: Any, teacher: Any, measure: Measure, axis_name: Hashable | None, *rows: Any) -> Scalar:
     inputs = pair_inputs(student, teacher, *rows, names=("student", "teacher"))
+    warn_if_detaching(student, teacher)
     return _loss(inputs, measure, Task(axis_name=axis_name, undefined=_unlike(measure), single=True), None)
 
 

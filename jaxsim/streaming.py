@@ -5,8 +5,7 @@ square of the widths. "minibatch" (Nguyen, Raghu and Kornblith 2021) keeps one n
 estimates debiased CKA.
 """
 
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -16,15 +15,17 @@ from jaxsim._hardware import hardware_of
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.pairs import layer_pairs, matched, only_paired
 from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import allowed, check_limit, require
 from jaxsim._measures.guards import warn_if_saturated
 from jaxsim._measures.registry import names, resolve
-from jaxsim._results import LayerMatrix
+from jaxsim._progress import naming, progress_bar
+from jaxsim._results import LayerMatrix, LayerSeries
 from jaxsim._streaming.batch import updated
 from jaxsim._streaming.inputs import checked_batch
 from jaxsim._streaming.scores import estimator_of, stream_scores
-from jaxsim._streaming.state import FORMAT_VERSION, Spec, State, empty, merged
+from jaxsim._streaming.state import Spec, State, empty, merged
 
 __all__ = ["State", "accumulate", "compute", "init", "merge", "update"]
 
@@ -41,9 +42,12 @@ def init(
     feature_axis: int = -1,
     layer_axis: int | None = None,
     memory_limit: int | None = None,
+    pairs: Literal["matched"] | Sequence[tuple[str | int, str | int]] | None = None,
 ) -> State:
     """An empty state for batches like the example `a` and `b`, which is not counted.
 
+    `pairs` keeps only some pairs of layers, and `compute` then gives a `LayerSeries`: "matched" takes those of
+    `paired`, and a list gives them by name or index, in `a` and `b` or both in `a`. Layers in no pair are ignored.
     A state larger than `memory_limit` bytes (default 8 GiB) is refused.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -53,10 +57,18 @@ def init(
     if estimator not in ("exact", "minibatch"):
         raise ValueError(f"estimator must be 'exact' or 'minibatch', but is {estimator!r}.")
     sets = layer_sets(layer_axis, a=a, b=b)
+    if isinstance(pairs, str):
+        if pairs != "matched" or b is None:
+            raise ValueError(f"pairs must be a list of pairs, or 'matched' with both a and b, but is {pairs!r}.")
+        indices = matched(sets[0].names, sets[1].names, "pairs='matched'")
+    else:
+        indices = None if pairs is None else layer_pairs(sets[0], sets[-1], pairs)
+    if indices is not None:
+        sets, indices = only_paired(sets, indices)
     inputs = checked_inputs(sets, None, reduce, feature_axis)
-    spec = Spec.of(estimator, sets, inputs.layout, layer_axis)
+    spec = Spec.of(estimator, sets, inputs.layout, layer_axis, indices)
     what = f"The {estimator} state of layers up to {max(map(max, spec.widths)):,} wide"
-    remedy = "Use estimator='minibatch', pool or drop the widest layers, or raise memory_limit."
+    remedy = "Use estimator='minibatch', choose fewer pairs, pool or drop the widest layers, or raise memory_limit."
     require(spec.bytes(inputs.dtype), allowed(check_limit(memory_limit)), what, remedy)
     return _empty(spec, inputs.dtype)
 
@@ -89,8 +101,10 @@ def merge(state: State, other: State) -> State:
     return _merged(state, other)
 
 
-def compute(state: State, *, measure: Any = None, **measure_options: Any) -> LayerMatrix:
-    """The scores of all pairs of layers so far.
+def compute(state: State, *, measure: Any = None, **measure_options: Any) -> Any:
+    """The scores so far: a `LayerMatrix`, or a `LayerSeries` if `init` was given `pairs`.
+
+    The entries of a series take the names of the layers of `a`, or "x vs y" if one of those is in several pairs.
 
     An exact stream gives every measure that follows from the layers' covariances, "cka" by default; its distances
     do not resolve below about 3e-3. A minibatch stream gives "debiased_cka". An empty state gives NaN. A pair
@@ -112,9 +126,16 @@ def compute(state: State, *, measure: Any = None, **measure_options: Any) -> Lay
     if chosen.saturating and not is_traced(state):
         labelled = zip("ab", spec.names, spec.widths, strict=False)
         sides = [[(f"layer {n!r} of {k}", w) for n, w in zip(*own, strict=True)] for k, *own in labelled]
+        if spec.pairs:
+            sides = [[sides[k][pair[k]] for pair in spec.pairs] for k in (0, -1)]
         warn_if_saturated(chosen, sides, state.count)
     values = stream_scores(state, chosen, hardware_of([state.counts]))
-    return LayerMatrix(values, spec.names[0], spec.names[-1], chosen.name)
+    if spec.pairs is None:
+        return LayerMatrix(values, spec.names[0], spec.names[-1], chosen.name)
+    labels = tuple(spec.names[0][i] for i, _ in spec.pairs)
+    if len(set(labels)) < len(labels):
+        labels = tuple(f"{spec.names[0][i]} vs {spec.names[-1][j]}" for i, j in spec.pairs)
+    return LayerSeries(values, spec.names[0] if labels == spec.names[0] else labels, chosen.name)
 
 
 def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = None, **init_options: Any) -> State:
@@ -126,21 +147,15 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
     >>> accumulate(dict(a=[x[i : i + 64]]) for i in range(0, 200, 64)).count
     200
     """
-    from tqdm.auto import tqdm
-
-    state, shown = None, sys.stderr.isatty() or "ipykernel" in sys.modules
-    with tqdm(batches, disable=not (shown if progress is None else progress), unit="batch") as bar:
+    state = None
+    with progress_bar(batches, progress) as bar:
         for number, batch in enumerate(bar):
             try:
-                if not isinstance(batch, Mapping) or not {"a"} <= batch.keys() <= {"a", "b", "mask"}:
-                    got = (
-                        f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
-                    )
-                    raise TypeError(f"it must be a dict with 'a' and optionally 'b' and 'mask', but {got}.")
-                state = state or init(batch["a"], batch.get("b"), **init_options)
-                arguments = checked_batch(state.spec, batch["a"], batch.get("b"), batch.get("mask"))
+                with naming(f"Batch {number}"):
+                    a, b, mask = _parts(batch)
+                    state = state or init(a, b, **init_options)
+                    arguments = checked_batch(state.spec, a, b, mask)
             except (ValueError, TypeError) as error:
-                error.args = (f"Batch {number}: {error}",)
                 error.state = state  # pyright: ignore[reportAttributeAccessIssue]
                 raise
             # Waiting keeps the bar honest, and lets the source reuse its buffers.
@@ -150,8 +165,16 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
     return state
 
 
+def _parts(batch: Any) -> tuple[Any, Any, Any]:
+    if not isinstance(batch, Mapping) or not {"a"} <= batch.keys() <= {"a", "b", "mask"}:
+        got = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
+        raise TypeError(f"it must be a dict with 'a' and optionally 'b' and 'mask', but {got}.")
+    return batch["a"], batch.get("b"), batch.get("mask")
+
+
 def _readable(state: State) -> State:
     """Under `jit` the version cannot be seen: there a later one is passed on, and its scores are NaN."""
-    if not is_traced(state.version) and (version := np.asarray(state.version).max()) > FORMAT_VERSION:
-        raise ValueError(f"This state has format version {version}, so it needs a later release of jaxsim.")
+    if not is_traced(state.version) and (version := int(np.asarray(state.version).max())) > state.spec.version:
+        remedy = "was made with pairs=, so init needs them too, or it " * (version == 2)
+        raise ValueError(f"This state has format version {version}, so it {remedy}needs a later release of jaxsim.")
     return state

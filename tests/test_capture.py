@@ -10,6 +10,7 @@ from jaxsim import capture
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError, reason="the newest Flax can lag behind the newest JAX")
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = normal(6, 4)
 
 
@@ -67,6 +68,10 @@ def test_order_jit_and_grad(name):
     ]
     jax.tree.map(close, *gradients)
     assert list(captured(parameters, layers=["a_head", "block*"])) == ["block", "block#2", "a_head"]
+    assert list(captured(parameters, layers=lambda name, module: "e" in name)) == ["stem", "a_head"]
+    assert list(captured(parameters, layers=(nn.Dense, nnx.Linear, eqx.nn.Linear))) == list(layers)
+    with pytest.raises(ValueError, match="layers=LayerNorm selects no submodule.* classes: (Dense|Linear)"):
+        captured(parameters, layers=nn.LayerNorm)
     with pytest.raises(ValueError, match="nearest names are: 'stem'"):
         captured(parameters, layers=["stme"])
 
@@ -87,6 +92,46 @@ def test_a_layer_under_an_inner_transformation_is_refused():
 
     key = jax.random.key(0)
     model = Tokens(eqx.nn.MLP(4, 4, 4, 1, key=key), eqx.nn.Sequential([eqx.nn.Linear(4, 2, key=key)]))
-    assert list(capture.equinox(model, X)) == ["last/layers/0", "last"]
+    with pytest.warns(UserWarning, match="Left out, .* transformation inside the model: 'inner'. Equinox cannot"):
+        assert list(capture.equinox(model, X)) == ["last/layers/0", "last"]
     with pytest.raises(ValueError, match="'inner' runs under a transformation"):
         capture.equinox(model, X, layers="inner")
+
+
+def test_equinox_blocks():
+    blocks = [eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(i)) for i in range(2)]
+    model = eqx.nn.Sequential([eqx.nn.Linear(4, 4, key=jax.random.key(0)), eqx.nn.Lambda(jnp.tanh)])
+    assert list(capture.equinox(blocks[0], X[0], layers=capture.blocks)) == ["layers/0", "layers/1"]
+
+    class Net(eqx.Module):
+        stem: eqx.nn.Sequential
+        blocks: list
+
+        def __call__(self, x):
+            return self.blocks[1](self.blocks[0](self.stem(x)))
+
+    net = Net(model, [eqx.filter_checkpoint(block) for block in blocks])
+    found = capture.equinox(net, X[0], layers=capture.blocks)
+    assert list(found) == ["blocks/0", "blocks/1"]
+    close(found["blocks/0"], np.asarray(blocks[0](model(X[0]))))
+
+
+def test_nnx_warns_of_train_mode_and_knows_a_second_name():
+    class Tied(nnx.Module):
+        def __init__(self, rngs):
+            self.a = self.b = nnx.Linear(4, 4, rngs=rngs)
+            self.drop = nnx.Dropout(0.5, rngs=rngs)
+
+        def __call__(self, x):
+            return self.drop(self.b(self.a(x)))
+
+    model = Tied(nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="train mode.*'drop'"):
+        capture.nnx(model, X)
+    model.eval()
+    close(capture.nnx(model, X, layers="b")["b"], np.asarray(model(X)))
+
+
+def test_blocks_outside_a_capture_goes_by_the_name():
+    names = "h.0", "layer1.0", "blocks/11", "Block_2", "h", "h.0.attn", "h.0.mlp.1", "bn1"
+    assert [capture.blocks(name, None) for name in names] == [True] * 4 + [False] * 4

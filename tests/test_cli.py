@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 from data import close, normal, related
+from safetensors.numpy import save_file
 
 import jaxsim
 from benchmarks import reference
@@ -167,3 +168,25 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
     assert main(["compare", "b.npz"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "Out of memory" in line
+
+
+def test_arrays_of_the_file_as_labels_and_mask(capsys):
+    labels, mask = Z[:, 0] > 0, np.arange(40) % 5 > 0
+    np.savez("all.npz", y=Y, x=X, labels=labels, attention_mask=mask)
+    record = run("compare all.npz --labels all.npz --mask attention_mask")
+    assert record["rows"] == ["y", "x"] and not capsys.readouterr().err
+    close(record["values"][0][1], reference.cka(Y[mask], X[mask]))
+    assert run("compare all.npz --mask attention_mask")["rows"] == ["y", "x", "labels"]
+    assert "whole numbers in 'labels'" in capsys.readouterr().err
+    assert main(["profile", "all.npz", "--labels", "lables"]) == 1
+    assert "lables: no such file, and no such array in all.npz" in capsys.readouterr().err
+
+
+def test_a_lost_order_and_a_likely_stack_are_reported(capsys):
+    save_file({"embed": X, "block1": Y, "head": X}, "run.safetensors")
+    run("compare run.safetensors --plot out.png")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "true order is unknown. Using: block1, embed, head" in line
+    np.save("stack.npy", normal(13, 40, 8))
+    assert run("compare stack.npy")["rows"] == ["stack"]
+    assert "one layer of 13 samples. If its first axis counts layers, pass --layer-axis 0" in capsys.readouterr().err

@@ -166,3 +166,17 @@ def test_other_kinds_of_mask_are_not_misread():
 def test_what_is_nearly_a_set_of_layers(layers, remedy):
     with pytest.raises(TypeError, match=f"mapping of layers, but is a .*{remedy}"):
         jaxsim.pairwise(layers)
+
+
+def test_images_beside_tokens_draw_a_warning():
+    with pytest.warns(UserWarning, match="x has 4 axes and y has 3 axes.*pool each"):
+        jax.eval_shape(lambda: jaxsim.cka(np.ones((9, 4, 2, 2)), np.ones((9, 4, 4)), reduce="mean"))
+
+
+def test_the_diagonal_is_matched_as_paired_matches():
+    values = np.arange(8).reshape(2, 2, 2)
+    by_name, by_position = (
+        jaxsim.LayerMatrix(values, ("u", "v"), tuple(own), "cka").diagonal() for own in ("vu", "xy")
+    )
+    assert by_name.values.tolist() == [[1, 2], [5, 6]] and by_position.values.tolist() == [[0, 3], [4, 7]]
+    assert by_name.names == by_position.names == ("u", "v")

@@ -12,6 +12,7 @@ import jax
 import pytest
 
 import jaxsim
+from jaxsim._cli.main import main
 from jaxsim._measures.registry import MEASURES
 
 ROOT = Path(__file__).parent.parent
@@ -19,7 +20,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    """The Python blocks, and the commands of a recipe as calls."""
+    blocks = re.findall(
+        r'^```(python|sh(?= title))(?: title="recipe")?\n(.*?)^```', page.read_text("utf-8"), re.M | re.S
+    )
+    call = lambda line: f"assert main({line.split()[1:]}) == 0"  # noqa: E731
+    return [code if kind == "python" else "\n".join(map(call, code.splitlines())) for kind, code in blocks]
 
 
 def marks(page):
@@ -34,9 +40,16 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(examples(page))
     with jax.numpy_rank_promotion("allow"), mock.patch.dict(MEASURES):
-        exec(compile(code, str(page), "exec"), {"__name__": "__main__"})
+        exec(compile(code, str(page), "exec"), {"__name__": "__main__", "main": main})
     printed = capsys.readouterr().out.splitlines()
     assert set(re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)) <= set(printed)
+
+
+def test_a_recipe_has_at_most_ten_lines():
+    sections = (ROOT / "docs/recipes.md").read_text("utf-8").split("\n## ")[1:]
+    for section in sections:
+        code = "".join(re.findall(r'title="recipe"\n(.*?)^```', section, re.M | re.S))
+        assert 0 < sum(map(bool, code.splitlines())) <= 10, section.partition("\n")[0]
 
 
 def test_links_and_the_api_reference():

@@ -68,3 +68,31 @@ def test_a_shorter_series_keeps_the_ticks():
     ax = plot.series(LayerSeries(np.ones(3), NAMES, "cka"))
     plot.series(LayerSeries(np.ones(2), NAMES[:2], "nbs"), ax=ax)
     assert {*NAMES, "CKA, NBS"} <= texts(ax.figure)
+
+
+def test_no_legend_for_hatching_that_is_not_there():
+    assert plot.heatmap(LayerMatrix(np.eye(3), NAMES, NAMES, "cka"), p_values=np.zeros((3, 3))).get_legend() is None
+
+
+def test_a_log_has_its_own_steps_and_bands():
+    log = [LayerSeries(np.arange(3.0) * i, NAMES, "nbs") for i in range(2)]
+    ax = plot.series(log, steps=[100, 400], error=0.5)
+    close(ax.lines[2].get_xydata(), [[100, 0], [400, 2]])
+    close(ax.collections[2].get_paths()[0].get_extents().extents, [100, -0.5, 400, 2.5])
+    with pytest.raises(ValueError, match="steps needs one number for each"):
+        plot.series(log, steps=[1, 2, 3])
+
+
+def test_models_of_different_depths_share_a_picture():
+    sizes = dict(zip(NAMES, (2, 3, 5), strict=True))
+    ax = plot.series({name: LayerSeries(np.ones(n), tuple("abcde"[:n]), "cka") for name, n in sizes.items()})
+    assert {*NAMES, "relative depth"} <= texts(ax.figure)
+    close(ax.lines[1].get_xdata(), [0, 0.5, 1])
+
+    def profile(n, k):
+        by_k = np.ones((n, 1)) * np.array([k])
+        return jaxsim.Profile(tuple("abcde"[:n]), k, *np.ones((2, n - 1)), *np.ones((3, n)), by_k, by_k, by_k[0])
+
+    figure = plot.profile({NAMES[0]: profile(3, (4, 8)), NAMES[1]: profile(5, (8, 16))})
+    assert {*NAMES[:2], "Order (0 is chance), k = 8"} <= texts(figure)
+    assert [list(line.get_ydata()) for line in figure.axes[5].lines] == [[8] * 3, [8] * 5]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from data import close, normal, related
+from data import close, normal, related, slow
 
 import jaxsim
 from benchmarks import reference
@@ -158,3 +158,38 @@ def test_a_state_from_a_later_release_is_refused():
             use(later)
     merged = jax.jit(streaming.merge)(state, later)
     assert merged.version == 2 and np.isnan(jax.jit(streaming.compute)(merged)).all()
+
+
+@pytest.mark.parametrize(
+    "b, pairs, measure",
+    [
+        (B, [("2", 0), (0, "1"), (2, -1)], "nbs"),
+        slow(None, [(1, 0), (0, 1), (1, 1)], "linear_r2"),
+        slow(None, [(2, 0), (2, 2)], "cka_chance"),
+        slow(B, [(2, 1), (0, 0)], "debiased_cka"),
+        slow(None, [(2, 1), (1, 1), (0, 2)], "debiased_cka"),
+    ],
+)
+def test_chosen_pairs_equal_those_of_all_pairs(b, pairs, measure):
+    estimator = "minibatch" if measure == "debiased_cka" else "exact"
+    chosen, every = (stream(A, b, estimator=estimator, pairs=own) for own in (pairs, None))
+    rows, columns = np.array(pairs, int).T
+    found = streaming.compute(streaming.merge(chosen, chosen), measure=measure)
+    close(found, np.asarray(streaming.compute(streaming.merge(every, every), measure=measure))[rows, columns])
+    assert found.names[0] == ("2" if len(set(rows)) == len(rows) else f"{rows[0]} vs {columns[0]}")
+
+
+def test_matched_layers_keep_one_product_each(tmp_path):
+    a, b = {"y": A[0], "x": A[1]}, {"x": B[0], "y": B[1]}
+    state = streaming.update(streaming.init(a, b, pairs="matched"), a, b)
+    assert state.version == 2 and [x.shape for x in state.cross] == [(2, 5, 5), (2, 9, 7)]
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        found = streaming.compute(checkpointer.restore(tmp_path / "state", streaming.init(a, b, pairs="matched")))
+    assert isinstance(found, jaxsim.LayerSeries) and found.names == ("y", "x")
+    close(found, [reference.cka(a[name], b[name]) for name in a])
+    with pytest.raises(ValueError, match="format version 3"):
+        streaming.compute(replace(state, version=np.int32(3)))
+    with pytest.raises(ValueError, match="as many layers in a as in b"):
+        streaming.init(A, B, pairs="matched")

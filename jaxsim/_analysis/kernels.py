@@ -122,7 +122,7 @@ def _sums(measure: CovarianceMeasure, k: Kernel, l: Kernel, hardware: Hardware) 
         return Side((replace(bank, graded=True),))
 
     n = len(k.entries)
-    sums = known_sums(measure, hardware, [side(k), side(l)], ((n,), (n,)), _samples(k))
+    sums = known_sums(measure, hardware, [side(k), side(l)], ((n,), (n,)), np.zeros((1, 2), np.int32), _samples(k))
     return Sums(sums.core[0], sums.x.take(0), sums.y.take(0), sums.samples)
 
 

@@ -7,7 +7,8 @@ from jaxtyping import Array
 
 from jaxsim._engine import Indices, Task, custom_scores, scores
 from jaxsim._inputs.checks import gather_inputs
-from jaxsim._inputs.layers import Layers, layer_sets
+from jaxsim._inputs.layers import Layers, layer_sets, warn_if_guessed
+from jaxsim._inputs.pairs import matched
 from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import check_limit
 from jaxsim._measures.guards import on_inputs
@@ -72,17 +73,7 @@ def paired(
     if b is None:
         raise TypeError("paired needs two sets of layers, but b is None.")
     first, second = sets = layer_sets(layer_axis, a=a, b=b)
-    if len(first.names) != len(second.names):
-        raise ValueError(
-            f"paired needs as many layers in a as in b, but got {len(first.names)} and {len(second.names)}. "
-            "Use pairwise for all pairs."
-        )
-    if set(first.names) == set(second.names):
-        pairs = tuple((i, second.names.index(name)) for i, name in enumerate(first.names))
-    else:
-        first.warn_if_order_lost()
-        second.warn_if_order_lost()
-        pairs = tuple((i, i) for i in range(len(first.names)))
+    pairs = matched(first.names, second.names, "paired")
     values, name = _scores(sets, pairs, measure, measure_options, memory_limit, (mask, reduce, feature_axis))
     return LayerSeries(values, first.names, name)
 
@@ -107,7 +98,7 @@ def adjacent(
     (only,) = sets = layer_sets(layer_axis, layers=layers)
     if len(only.names) < 2:
         raise ValueError(f"adjacent needs at least two layers, but got only {only.describe(0)}.")
-    only.warn_if_order_lost()
+    warn_if_guessed(only.names)
     pairs = tuple((i, i + 1) for i in range(len(only.names) - 1))
     values, name = _scores(sets, pairs, measure, measure_options, memory_limit, (mask, reduce, feature_axis))
     return LayerSeries(values, only.names[1:], name)

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxsim import plot, streaming
+from jaxsim import streaming
 from jaxsim._analysis.permutation import PairwisePermutationTest, pairwise_test, permutation_keys, permuted_scores
 from jaxsim._cli.causes import cause_in_array, causes_in_state, report
-from jaxsim._cli.files import check_outputs, read_layers, row_options, write_outputs
+from jaxsim._cli.files import read_extra, read_layers, row_options
+from jaxsim._cli.outputs import check_outputs, write_outputs
+from jaxsim._cli.pictures import picture
 from jaxsim._engine import Task, scores
 from jaxsim._hardware import CPU
 from jaxsim._inputs.checks import checked_inputs, gather_inputs
-from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.layers import layer_sets, warn_if_guessed
 from jaxsim._limits import check_limit
 from jaxsim._measures.base import Measure
 from jaxsim._measures.guards import on_inputs
@@ -35,10 +37,12 @@ def compare(arguments: Namespace) -> None:
     check_outputs(arguments)
     options = {name: value for name in all_options() if (value := getattr(arguments, name)) is not None}
     measure, rows = resolve(arguments.measure, options), row_options(arguments)
-    paths, sets = [arguments.a], [read_layers(arguments.a, arguments.layers, arguments.layer_axis)]
+    if arguments.labels:
+        read_extra(arguments.labels, "labels", arguments)  # only to refuse a slip in the name
+    paths, sets = [arguments.a], [read_layers(arguments.a, arguments.layers, arguments)]
     if arguments.b or arguments.layers_b:
         paths.append(arguments.b or arguments.a)
-        sets.append(read_layers(paths[1], arguments.layers_b or arguments.layers, arguments.layer_axis))
+        sets.append(read_layers(paths[1], arguments.layers_b or arguments.layers, arguments))
     limit, batch = check_limit(arguments.memory_limit), _batch_size(arguments, sets, rows, measure)
     state = _streamed(sets, rows, batch, measure, limit, arguments.seed) if batch else None
 
@@ -48,6 +52,8 @@ def compare(arguments: Namespace) -> None:
         return _scored(sets, rows, measure, limit)
 
     result = score(measure)
+    for names in (result.rows, result.columns):
+        warn_if_guessed(names)
     chance = np.asarray(score(level)) if (level := measure.chance()) else None
     test = _tested(sets, rows, measure, arguments) if arguments.permutations else None
     _print(result, chance, test)
@@ -74,7 +80,7 @@ def compare(arguments: Namespace) -> None:
             name: value for name, value in vars(test).items() if name not in ("value", "rows", "columns", "measure")
         }
         record["permutation_test"] = {"permutations": arguments.permutations, "seed": arguments.seed, **fields}
-    write_outputs(arguments, record, lambda: plot.heatmap(test or result, alpha=_ALPHA).figure)
+    write_outputs(arguments, record, lambda: picture(test or result, record))
 
 
 def _batch_size(arguments: Namespace, sets: list[Any], rows: dict[str, Any], measure: Measure) -> int | None:

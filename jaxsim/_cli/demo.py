@@ -13,13 +13,15 @@ from jaxtyping import Array, Float, Int
 
 from jaxsim import plot
 from jaxsim._analysis.sets import pairwise
-from jaxsim._cli.files import save_figure
+from jaxsim._cli.outputs import save_figure
+from jaxsim._extras import needing
 
 Weights = list[tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"]]]
 
 
 def demo(arguments: Namespace) -> None:
-    from sklearn.datasets import load_digits
+    with needing("demo"):
+        from sklearn.datasets import load_digits
 
     arguments.output.mkdir(parents=True, exist_ok=True)
     images, labels = map(np.asarray, load_digits(return_X_y=True))

@@ -1,50 +1,78 @@
-"""The files that the commands read and write."""
+"""The files that the commands read."""
 
-import json
-import os
-import signal
-import tempfile
 import unicodedata
 from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxsim._inputs.layers import layer_sets
-from jaxsim._inputs.names import select
+from jaxsim._inputs.names import listed, select
 from jaxsim._inputs.rows import as_stack
+from jaxsim._io.formats import OPENERS, names_in
 from jaxsim._warn import warn
 from jaxsim.io import load
 
-FORMAT_VERSION = 1
+
+def read_extra(path: Path, role: str, arguments: Namespace) -> np.ndarray:
+    """The mask or the labels: a file's only array or its array of that name, or an array of A or B by its name."""
+    if path.exists():
+        arrays = load(path)
+        if len(arrays) > 1 and role not in arrays:
+            raise ValueError(f"{path} must hold one array, or one named {role!r}, but holds {listed(list(arrays))}.")
+        return arrays[role] if len(arrays) > 1 else next(iter(arrays.values()))
+    for source in filter(None, (arguments.a, getattr(arguments, "b", None))):
+        if path.as_posix() in names_in(source):
+            return load(source, layers=path.as_posix())[path.as_posix()]
+    raise FileNotFoundError(f"{path}: no such file, and no such array in {arguments.a}.")
 
 
-def read_array(path: Path) -> np.ndarray:
-    arrays = load(path)
-    if len(arrays) > 1:
-        raise ValueError(f"{path} must hold one array, but holds {', '.join(map(repr, arrays))}.")
-    return next(iter(arrays.values()))
-
-
-def read_layers(path: Path, names: list[str] | None, layer_axis: int | None) -> Any:
+def read_layers(path: Path, names: list[str] | None, arguments: Namespace) -> Any:
     """A mapping of layers; with a layer axis, a file of one array is a stack, whose layers are numbered."""
-    if layer_axis is not None and len(load(path)) > 1:
+    extras = {
+        role if given.exists() else given.as_posix()
+        for role in ("mask", "labels")
+        if (given := getattr(arguments, role)) and (not given.exists() or given.resolve() == path.resolve())
+    }
+    stored = names_in(path)
+    own = [name for name in stored if name not in extras or len(stored) == 1]
+    if not own:
+        raise ValueError(f"{path} holds no layers beside the mask and the labels.")
+    if arguments.layer_axis is not None and len(own) == 1:
+        (stack,) = layer_sets(arguments.layer_axis, layers=load(path, layers=own)[own[0]])
+        arrays = as_stack(stack.arrays[0], stack.axis)
+        return OrderedDict((name, arrays[int(name)]) for name in select(stack.names, names))
+    if arguments.layer_axis is not None:
         warn(f"{path} holds several arrays, so each is one layer and --layer-axis does not apply to it.")
-        layer_axis = None
-    if layer_axis is None:
-        return load(path, layers=names)
-    (layers,) = layer_sets(layer_axis, layers=read_array(path))
-    stack = as_stack(layers.arrays[0], layers.axis)
-    return OrderedDict((name, stack[int(name)]) for name in select(layers.names, names))
+    layers = load(path, layers=names)
+    for name in set(stored) - set(own):
+        layers.pop(name, None)
+    if names is None:
+        _warn_of_non_layers(path, layers, arguments)
+    return layers
 
 
-def read_labels(path: Path) -> np.ndarray:
-    if path.suffix in (".npy", ".npz", ".safetensors"):
-        return read_array(path)
+def _warn_of_non_layers(path: Path, layers: dict[str, np.ndarray], arguments: Namespace) -> None:
+    first, *others = layers.values()
+    if not others and first.ndim > 2 and arguments.reduce == "flatten":
+        warn(
+            f"{path} holds one array of shape {first.shape}, so it is one layer of {len(first):,} samples. If its "
+            "first axis counts layers, pass --layer-axis 0."
+        )
+    whole = [name for name, x in layers.items() if x.dtype.kind in "iubUS"]
+    if whole and len(whole) < len(layers):
+        remedy = "Name labels with --labels and a mask with --mask, or choose the layers with --layers."
+        if text := [name for name in whole if layers[name].dtype.kind in "US"]:
+            raise ValueError(f"{text[0]!r} of {path} is text, so it is no layer. {remedy}")
+        warn(f"{path} holds whole numbers in {listed(whole)}, which will be scored like the other layers. {remedy}")
+
+
+def read_labels(arguments: Namespace) -> np.ndarray:
+    path = arguments.labels
+    if path.suffix.lower() in OPENERS or path.is_dir() or not path.exists():
+        return read_extra(path, "labels", arguments)
     try:
         text = unicodedata.normalize("NFKC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -56,69 +84,5 @@ def read_labels(path: Path) -> np.ndarray:
 
 
 def row_options(arguments: Namespace) -> dict[str, Any]:
-    mask = arguments.mask and read_array(arguments.mask)
+    mask = arguments.mask and read_extra(arguments.mask, "mask", arguments)
     return {"mask": mask, "reduce": arguments.reduce, "feature_axis": arguments.feature_axis}
-
-
-def check_outputs(arguments: Namespace) -> None:
-    """Fail before the work, not after it."""
-    inputs = [getattr(arguments, name, None) for name in ("a", "b", "mask", "labels")]
-    taken = [path.resolve() for path in inputs if path]
-    for path in filter(None, (arguments.json, arguments.plot)):
-        if not path.parent.is_dir() or path.is_dir():
-            raise ValueError(
-                f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
-            )
-        if path.resolve() in taken:
-            raise ValueError(f"Cannot write {path}: this run already uses that file.")
-        taken.append(path.resolve())
-    if arguments.plot:
-        from matplotlib.backend_bases import FigureCanvasBase
-
-        if arguments.plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-            raise ValueError(f"Cannot write {arguments.plot}: use a name that ends in .png, .svg or .pdf.")
-
-
-@contextmanager
-def on_interrupt(handler: Any) -> Iterator[None]:
-    before = signal.signal(signal.SIGINT, handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
-def write_outputs(arguments: Namespace, result: dict[str, Any], draw: Callable[[], Any]) -> None:
-    """Write both files in full before either replaces an existing one."""
-    names = "mask", "reduce", "feature_axis", "layer_axis", "layers", "layers_b"
-    options = {name: getattr(arguments, name) for name in names if name in arguments}
-    record = _plain({"format_version": FORMAT_VERSION, **result, "input_options": options})
-    writers: dict[Path | None, Callable[[Path], Any]] = {
-        arguments.json: lambda path: path.write_text(json.dumps(record, indent=1, allow_nan=False) + "\n"),
-        arguments.plot: lambda path: save_figure(draw(), path),
-    }
-    with on_interrupt(signal.default_int_handler), ExitStack() as folders:  # so that the drafts are removed
-        drafts = {}
-        for path, write in writers.items():
-            if path is not None:
-                target = path.resolve()
-                drafts[target] = Path(folders.enter_context(tempfile.TemporaryDirectory(dir=target.parent)), path.name)
-                write(drafts[target])
-        for path, draft in drafts.items():
-            os.replace(draft, path)
-
-
-def save_figure(figure: Any, path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    figure.savefig(path, dpi=130)
-    plt.close(figure)
-
-
-def _plain(value: Any) -> Any:
-    """What `json` can write, with null for NaN."""
-    if isinstance(value, dict):
-        return {name: _plain(entry) for name, entry in value.items()}
-    if hasattr(value, "__array__"):
-        return np.where(np.isfinite(value), np.asarray(value).astype(object), None).tolist()  # pyright: ignore
-    return str(value) if isinstance(value, Path) else value

@@ -1,6 +1,7 @@
 """The arguments of the command, and how it reports errors."""
 
 import argparse
+import functools
 import os
 import re
 import signal
@@ -14,12 +15,12 @@ from jax.errors import JaxRuntimeError
 
 from jaxsim._cli.compare import compare
 from jaxsim._cli.demo import demo
-from jaxsim._cli.files import on_interrupt
+from jaxsim._cli.outputs import on_interrupt
+from jaxsim._cli.pictures import replot
 from jaxsim._cli.profile import profile
 from jaxsim._inputs.rows import Reduce
+from jaxsim._io.formats import FILES
 from jaxsim._measures.registry import MEASURES, all_options
-
-_FILES = "a .npz, .safetensors or .npy file, or a folder of .npy files"
 
 
 def size(text: str) -> int:
@@ -39,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False)
     add = shared.add_argument
     add("--layers", nargs="+", metavar="NAME", help="names or shell patterns of the layers to use, in order")
-    add("--mask", type=Path, metavar="FILE", help="an array with an entry a sample or a position; above 0 counts")
+    add("--mask", type=Path, metavar="FILE", help="a file, or the name of an array in A: above 0 counts")
     add("--reduce", choices=get_args(Reduce), default="flatten", help="what becomes of positions (default: flatten)")
     add("--feature-axis", type=int, default=-1, metavar="AXIS", help="1 for NCHW (default: -1)")
     add("--layer-axis", type=int, metavar="AXIS", help="for a file that holds one stack of layers")
@@ -52,10 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("compare", parents=[shared], help="score every layer of A against every layer of B")
     command.set_defaults(run=compare)
     add = command.add_argument
-    add("a", type=Path, metavar="A", help=_FILES)
+    add("a", type=Path, metavar="A", help=FILES)
     add("b", type=Path, metavar="B", nargs="?", help="the same (default: A itself)")
     add("--measure", choices=sorted(MEASURES), default="cka", help="(default: cka)")
     add("--layers-b", nargs="+", metavar="NAME", help="the layers of B, if not those of --layers")
+    add("--labels", type=Path, metavar="NAME", help="an array in the files that holds labels, and so is no layer")
     for name, (option, users) in all_options().items():
         text = f"{option.metadata['help']}, for {', '.join(users)}"
         add(f"--{name.replace('_', '-')}", type=type(option.default), choices=option.metadata["choices"], help=text)
@@ -72,9 +74,20 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("profile", parents=[shared], help="measure the class structure of each layer")
     command.set_defaults(run=profile)
     add = command.add_argument
-    add("a", type=Path, metavar="A", help=_FILES)
-    add("--labels", type=Path, required=True, metavar="FILE", help="an array file, or UTF-8 text with a label a line")
+    add("a", type=Path, metavar="A", help=FILES)
+    add(
+        "--labels",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="an array file, UTF-8 text with a label a line, or the name of an array in A",
+    )
     add("--k", "-k", type=int, nargs="+", default=[4, 8, 16, 32, 64], help="neighbours (default: 4 8 16 32 64)")
+
+    command = commands.add_parser("plot", help="draw a result that --json or jaxsim.io.save_result wrote")
+    command.set_defaults(run=replot, json=None)
+    command.add_argument("a", type=Path, metavar="RESULT.json")
+    command.add_argument("--plot", type=Path, required=True, metavar="FILE", help="the picture: .png, .svg or .pdf")
 
     command = commands.add_parser("demo", help="train two small networks on handwritten digits, and compare them")
     command.set_defaults(run=demo)
@@ -92,16 +105,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     # Python would handle Ctrl-C only once XLA's program returns.
     with warnings.catch_warnings(), on_interrupt(signal.SIG_DFL):
-        warnings.showwarning = lambda message, *_, **__: print(f"jaxsim: warning: {message}", file=sys.stderr)
+        once = functools.cache(lambda text: print(f"jaxsim: warning: {text}", file=sys.stderr))
+        warnings.showwarning = lambda message, *_, **__: once(str(message))
         try:
             arguments.run(arguments)
-        except ModuleNotFoundError as error:
-            extra = "demo" if arguments.run is demo else "plot"
-            message = f"{error}. Install jaxsim with the extra {extra!r}, as in: pip install '.[{extra}]'"
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python reports it again at exit
             return 1
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, ModuleNotFoundError) as error:
             message = " ".join(str(error).splitlines())
         except (MemoryError, JaxRuntimeError) as error:
             if not (isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))):

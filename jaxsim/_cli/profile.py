@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxsim import plot
 from jaxsim._analysis.labels.profile import profile as profile_layers
 from jaxsim._cli.causes import cause_in_array, report
-from jaxsim._cli.files import check_outputs, read_labels, read_layers, row_options, write_outputs
+from jaxsim._cli.files import read_labels, read_layers, row_options
+from jaxsim._cli.outputs import check_outputs, write_outputs
+from jaxsim._cli.pictures import picture
+from jaxsim._inputs.names import listed
 from jaxsim._measures.cka import CKA
 from jaxsim._results import number
 from jaxsim._warn import warn
@@ -16,8 +18,8 @@ from jaxsim._warn import warn
 
 def profile(arguments: Namespace) -> None:
     check_outputs(arguments)
-    layers, rows = read_layers(arguments.a, arguments.layers, arguments.layer_axis), row_options(arguments)
-    labels = read_labels(arguments.labels)
+    layers, rows = read_layers(arguments.a, arguments.layers, arguments), row_options(arguments)
+    labels = read_labels(arguments)
     if labels.dtype.kind == "U":
         _check_slips(labels, arguments.labels)
     result = profile_layers(layers, labels, k=tuple(arguments.k), **rows)
@@ -39,7 +41,7 @@ def profile(arguments: Namespace) -> None:
         **vars(result),
         "undefined": undefined,
     }
-    write_outputs(arguments, record, lambda: plot.profile(result))
+    write_outputs(arguments, record, lambda: picture(result, record))
 
 
 def _check_slips(labels: np.ndarray, path: Path) -> None:
@@ -47,5 +49,4 @@ def _check_slips(labels: np.ndarray, path: Path) -> None:
     if sizes.max() == 1:
         raise ValueError(f"No label occurs twice in {path}. It must hold the classes alone, one a line.")
     if lone := classes[sizes == 1].tolist():
-        listed = ", ".join(map(repr, lone[:5])) + (f" and {len(lone) - 5} more" if lone[5:] else "")
-        warn(f"{path} gives only one sample the label {listed}. A slip or a header counts as a class too.")
+        warn(f"{path} gives only one sample the label {listed(lone, 5)}. A slip or a header counts as a class too.")

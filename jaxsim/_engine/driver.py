@@ -63,10 +63,11 @@ def known_sums(
     hardware: Hardware,
     sides: list[Side],
     widths: tuple[tuple[int, ...], ...],
+    pairs: np.ndarray,
     samples: Array,
     derivative: bool = False,
 ) -> Sums:
-    """The sums of `all_pairs` of layers that are known by their moments alone."""
-    pairs, rows = all_pairs(tuple(map(len, widths)), measure.symmetric), max(map(max, widths)) + 1  # so none is wide
+    """The sums of pairs of layers that are known by their moments alone."""
+    rows = max(map(max, widths)) + 1  # so none is wide
     job = Job(measure, hardware, rows, widths, len(pairs), derivative=derivative)
     return Comparison(job, known_plan(job), sides, Counted(None, rows, Devices(), samples), pairs).sums()

@@ -25,6 +25,15 @@ def to_numpy(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
+def to_host(x: Any) -> np.ndarray:
+    """`to_numpy` for storage: a tensor of half precision keeps its dtype."""
+    if str(getattr(x, "dtype", "")) in ("torch.bfloat16", "torch.float16"):
+        import torch
+
+        return x.detach().cpu().view(torch.int16).numpy().view(jnp.dtype(str(x.dtype).removeprefix("torch.")))
+    return to_numpy(x)
+
+
 def as_array(x: Any, name: str) -> AnyArray:
     """A real JAX or NumPy array with at least one axis. Nothing is copied to a device yet."""
     if isinstance(x, np.ma.MaskedArray):
@@ -37,6 +46,8 @@ def as_array(x: Any, name: str) -> AnyArray:
                 f"{name} must be one array, but is a {type(x).__name__} of arrays. "
                 "Use jaxsim.pairwise for sets of layers."
             )
+        if getattr(x, "is_nested", False):
+            raise TypeError(f"{name} is a nested tensor. Pass its to_padded_tensor(0), and what counts as mask=.")
         try:
             values = to_numpy(x)
             if values.dtype == object and hasattr(x, "to_numpy"):  # nullable or mixed pandas columns
@@ -49,7 +60,8 @@ def as_array(x: Any, name: str) -> AnyArray:
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex ({x.dtype}). Pass real and imaginary parts as separate features.")
     if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
-        raise TypeError(f"{name} must hold numbers, but has dtype {x.dtype}.")
+        remedy = " That is how numpy.load reads bfloat16: use jaxsim.io.load." * (x.dtype == "V2")
+        raise TypeError(f"{name} must hold numbers, but has dtype {x.dtype}.{remedy}")
     if x.ndim == 0 or 0 in x.shape:
         raise ValueError(f"{name} has shape {x.shape}; it needs at least one sample and one feature.")
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))

@@ -1,6 +1,7 @@
 """From a call's arguments to `Inputs`, with the layers checked against each other and the mask."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
@@ -14,9 +15,11 @@ from jaxsim._inputs.arrays import AnyArray, as_mask, loses_digits, side_by_side
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.offsets import without_offsets
 from jaxsim._inputs.rows import Inputs, Layout, Shape
+from jaxsim._warn import warn
 
 T = TypeVar("T")
 _LARGE = 2**24  # entries
+_LISTED = 30  # layers in a message
 
 
 def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int) -> Inputs:
@@ -54,6 +57,7 @@ def pair_inputs(
 
 
 def _check(sets: list[Layers], mask: AnyArray | None, layout: Layout) -> AnyArray | None:
+    _check_samples(sets)
     expected = layout.samples(sets[0].shapes[0])
     if mask is not None and layout.reduce == "tokens" and mask.shape == (math.prod(expected),):
         mask = mask.reshape(expected)
@@ -62,18 +66,43 @@ def _check(sets: list[Layers], mask: AnyArray | None, layout: Layout) -> AnyArra
         for shape in dict.fromkeys(shapes):
             if problem := _problem(shape, expected, None if mask is None else mask.shape, layout, sets[0]):
                 raise ValueError(f"{layers.describe(shapes.index(shape))} has shape {shape}, {problem}")
+    if layout.reduce != "flatten":
+        _warn_if_layouts_differ(sets, layout)
     return mask
+
+
+def _check_samples(sets: list[Layers]) -> None:
+    if len({shape[0] for layers in sets for shape in layers.shapes}) == 1:
+        return
+    found = [(layers.describe(i), shape) for layers in sets for i, shape in enumerate(layers.shapes)]
+    samples = Counter(shape[0] for _, shape in found).most_common(1)[0][0]
+    usual = next(layer for layer, shape in found if shape[0] == samples)
+    (layer, shape), *others = (entry for entry in found if entry[1][0] != samples)
+    message = f"{layer} has shape {shape}, so {shape[0]} samples, but {usual} has {samples}. "
+    if others:
+        message += f"These differ too: {', '.join(f'{layer} {shape}' for layer, shape in others[:_LISTED])}"
+        message += f" and {len(others) - _LISTED} more. " if others[_LISTED:] else ". "
+    message += "Every layer needs the same samples in the same order, on its first axis."
+    if any(len({shape[0] for shape in layers.shapes}) > 1 for layers in sets):
+        message += " If they come from jaxsim.capture, choose them with layers=capture.blocks."
+    raise ValueError(message)
+
+
+def _warn_if_layouts_differ(sets: list[Layers], layout: Layout) -> None:
+    """Images often have their features before their positions, and tokens after them."""
+    by_axes = {len(shape): (layers, i) for layers in sets for i, shape in enumerate(layers.shapes) if len(shape) > 2}
+    if len(by_axes) > 1:
+        first, second = (f"{by_axes[n][0].describe(by_axes[n][1])} has {n} axes" for n in list(by_axes)[:2])
+        warn(
+            f"{first} and {second}, but feature_axis={layout.feature_axis} applies to both. If their features are "
+            "on different axes, as for NCHW images beside tokens, pool each with its own feature_axis first."
+        )
 
 
 def _problem(shape: Shape, expected: Shape, mask: Shape | None, layout: Layout, first: Layers) -> str | None:
     axis, samples = layout.feature_axis, shape[0]
     if len(shape) > 1 and not 0 < abs(axis) < len(shape):
         return f"so feature_axis={axis} is not one of its axes after the samples."
-    if layout.samples(shape)[0] != expected[0]:
-        return (
-            f"so {samples} samples, but {first.describe(0)} has {expected[0]}. "
-            "Every layer needs the same samples in the same order, on its first axis."
-        )
     if layout.samples(shape) != expected:
         return (
             f"but {first.describe(0)} has shape {first.shapes[0]}. reduce='tokens' needs the same positions "

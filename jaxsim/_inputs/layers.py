@@ -13,6 +13,19 @@ from jaxsim._inputs.arrays import AnyArray, as_activations
 from jaxsim._warn import warn
 
 
+class Guessed(tuple):
+    """Names whose order is a guess. Results keep them, so whatever depends on the order can warn."""
+
+
+def warn_if_guessed(names: Sequence[str]) -> None:
+    if isinstance(names, Guessed):
+        warn(
+            "These layers came with their names sorted, as jit leaves a plain dict and as files store them, so "
+            f"their true order is unknown. Using: {', '.join(names)}. To set the order, pass a "
+            "collections.OrderedDict or a list, or name a file's layers with layers= or --layers."
+        )
+
+
 @dataclass(frozen=True)
 class Layers:
     """Named layers: one array each, or a single stack along `axis`."""
@@ -22,7 +35,6 @@ class Layers:
     axis: int | None = None
     label: str = ""
     """How errors refer to a layer; `{!r}` takes its name."""
-    order_lost: bool = False
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -42,15 +54,6 @@ class Layers:
         else:
             arrays = (self.arrays[0][(slice(None),) * self.axis + (np.asarray(indices),)],)
         return replace(self, names=tuple(self.names[i] for i in indices), arrays=arrays)
-
-    def warn_if_order_lost(self) -> None:
-        """To be called by whatever depends on the order."""
-        if self.order_lost:
-            warn(
-                "These layers came with their names sorted, as jit leaves a plain dict and as files store them, so "
-                f"their true order is unknown. Using: {', '.join(self.names)}. To set the order, pass a "
-                "collections.OrderedDict or a list, or name a file's layers with layers= or --layers."
-            )
 
 
 def one_layer(x: Any, name: str) -> Layers:
@@ -87,19 +90,25 @@ def _layer_set(layers: Any, argument: str, axis: int | None) -> Layers:
         if not isinstance(axis, int) or stack.ndim < 2 or not -stack.ndim <= axis < stack.ndim:
             raise ValueError(f"layer_axis={axis!r} is not a layer axis of {argument}, of shape {stack.shape}.")
         return Layers(tuple(map(str, range(stack.shape[axis]))), (stack,), axis % stack.ndim, label)
+    names, arrays = named_arrays(layers, argument)
+    arrays = tuple(as_activations(x, label.format(name)) for name, x in zip(names, arrays, strict=True))
+    return Layers(names, arrays, None, label)
+
+
+def named_arrays(layers: Any, argument: str) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """The entries of nested lists and mappings, in layer order."""
     found = list(_walk(layers, "", False))
     if not found:
         raise ValueError(f"{argument} holds no layers.")
     names, arrays, lost = zip(*found, strict=True)
     if len(set(names)) < len(names):
         raise ValueError(f"{argument} has two layers named {Counter(names).most_common(1)[0][0]!r}; rename one.")
-    arrays = tuple(as_activations(x, label.format(name)) for name, x in zip(names, arrays, strict=True))
-    return Layers(names, arrays, None, label, any(lost))
+    return Guessed(names) if any(lost) else names, arrays
 
 
 def _walk(node: Any, prefix: str, lost: bool) -> Iterator[tuple[str, Any, bool]]:
     if isinstance(node, Mapping):
-        keys, unknown = key_order(node)
+        keys, unknown = _key_order(node)
         items, lost = [(key, node[key]) for key in keys], lost or unknown
     else:
         items = zip(getattr(node, "_fields", range(len(node))), node, strict=True)
@@ -110,7 +119,7 @@ def _walk(node: Any, prefix: str, lost: bool) -> Iterator[tuple[str, Any, bool]]
             yield f"{prefix}{key}", child, lost
 
 
-def key_order(mapping: Mapping) -> tuple[list, bool]:
+def _key_order(mapping: Mapping) -> tuple[list, bool]:
     """The keys in layer order, and whether that order is a guess."""
     keys = list(mapping)
     if isinstance(mapping, OrderedDict):
@@ -124,8 +133,8 @@ def key_order(mapping: Mapping) -> tuple[list, bool]:
     return sorted(keys, key=natural), len({re.sub(r"\d+", "0", key) for key in keys}) > 1
 
 
-def ordered(names: Sequence[str], arrays: Sequence[Any], order_lost: bool) -> OrderedDict[str, Any]:
+def ordered(names: Sequence[str], arrays: Sequence[Any]) -> OrderedDict[str, Any]:
     """Layers to hand back to the user, which remember if their order is a guess."""
     layers = OrderedDict(zip(names, arrays, strict=True))
-    vars(layers).update(order_lost=order_lost)
+    vars(layers).update(order_lost=isinstance(names, Guessed))
     return layers

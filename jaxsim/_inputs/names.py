@@ -25,3 +25,8 @@ def select(names: Sequence[str], wanted: list[str] | None, where: str = "") -> l
             raise unknown_name(pattern, names, where)
         chosen += matches
     return list(dict.fromkeys(chosen))
+
+
+def listed(names: Sequence[str], at_most: int = 8) -> str:
+    """For a message."""
+    return ", ".join(map(repr, names[:at_most])) + f" and {len(names) - at_most} more" * (len(names) > at_most)

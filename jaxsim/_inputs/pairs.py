@@ -1,22 +1,36 @@
-"""Which layers a loss joins, and with what weight."""
+"""Which layers meet, and with what weight."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.arrays import AnyArray, is_traced, to_numpy
-from jaxsim._inputs.layers import Layers
+from jaxsim._inputs.layers import Layers, warn_if_guessed
 from jaxsim._inputs.names import unknown_name
 from jaxsim._warn import warn
+
+
+def matched(a: Sequence[str], b: Sequence[str], caller: str) -> tuple[tuple[int, int], ...]:
+    """Partners by name where two sets have the same names, and otherwise by position."""
+    if len(a) != len(b):
+        raise ValueError(
+            f"{caller} needs as many layers in a as in b, but got {len(a)} and {len(b)}. "
+            "Choose the layers that should meet, or take all pairs, as pairwise does."
+        )
+    if set(a) == set(b):
+        return tuple((i, b.index(name)) for i, name in enumerate(a))
+    warn_if_guessed(a)
+    warn_if_guessed(b)
+    return tuple((i, i) for i in range(len(a)))
 
 
 def layer_pairs(a: Layers, b: Layers, pairs: Any) -> list[tuple[int, int]]:
     """Indices for pairs given by name or index; by default, evenly spaced and ending with the last layers."""
     if pairs is None:
-        a.warn_if_order_lost()
-        b.warn_if_order_lost()
+        warn_if_guessed(a.names)
+        warn_if_guessed(b.names)
         if a.names != b.names and set(a.names) == set(b.names):
             warn("The two sets have the same names in another order, and meet by position. Pass pairs= to go by name.")
         count = min(len(a.names), len(b.names))
@@ -24,7 +38,7 @@ def layer_pairs(a: Layers, b: Layers, pairs: Any) -> list[tuple[int, int]]:
         return [(int(p), int(q)) for p, q in zip(i, j, strict=True)]
     pairs = list(pairs.items() if isinstance(pairs, Mapping) else pairs)
     if not pairs or any(isinstance(pair, str) or np.shape(pair) != (2,) for pair in pairs):
-        raise ValueError(f"pairs must list one or more (student, teacher) names or indices, but is {pairs!r}.")
+        raise ValueError(f"pairs must list one or more pairs of names or indices, but is {pairs!r}.")
     return [(_index(a, p), _index(b, q)) for p, q in pairs]
 
 
@@ -36,7 +50,7 @@ def _index(layers: Layers, layer: Any) -> int:
         return layers.names.index(layer)
     if not isinstance(layer, int | np.integer) or not -count <= layer < count:
         raise ValueError(f"There is no {layers.label.format(layer)}: use a name, or an index below {count}.")
-    layers.warn_if_order_lost()
+    warn_if_guessed(layers.names)
     return int(layer) % count
 
 
@@ -49,3 +63,13 @@ def as_weights(weights: Any, count: int) -> AnyArray | None:
     if isinstance(weights, np.ndarray) and not (np.all(weights >= 0) and 0 < weights.sum() < np.inf):
         raise ValueError(f"weights must be finite, not negative and not all zero, but are {weights.tolist()}.")
     return weights
+
+
+def only_paired(
+    sets: list[Layers], pairs: Sequence[tuple[int, int]]
+) -> tuple[list[Layers], tuple[tuple[int, int], ...]]:
+    """The sets without the layers that are in no pair, and the pairs as indices into those."""
+    firsts, seconds = zip(*pairs, strict=True)
+    used = [sorted(set(own)) for own in ([firsts, seconds] if len(sets) == 2 else [firsts + seconds])]
+    kept = [layers.take(own) for layers, own in zip(sets, used, strict=True)]
+    return kept, tuple((used[0].index(i), used[-1].index(j)) for i, j in pairs)

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import Task, all_pairs, as_matrix, checked, local_rows, on_devices, pair_sums
+from jaxsim._engine import Task, as_matrix, checked, local_rows, on_devices, pair_sums
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, fold, matmul
 from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.centring import center
 from jaxsim._measures.debiased import DebiasedCKA
-from jaxsim._streaming.state import FORMAT_VERSION, SideState, Spec, State, add_pairs, merged
+from jaxsim._streaming.state import SideState, Spec, State, add_pairs, merged, scored_pairs
 
 
 def updated(state: State, inputs: Inputs, offsets: list[Float[Any, "2 columns"]], in_place: bool = False) -> State:
@@ -40,7 +40,7 @@ def _with_minibatch(state: State, inputs: Inputs, careful: bool) -> tuple[State,
 
 def _state(spec: Spec, counted: Array, skipped: Any, sides: list[SideState], cross: list[Array]) -> State:
     counts = jnp.pad(jnp.array([[counted], [skipped]]).astype(jnp.uint32), ((0, 0), (1, 0)))
-    return State(spec, jnp.int32(FORMAT_VERSION), counts, tuple(sides), tuple(map(_pair, cross)))
+    return State(spec, jnp.int32(spec.version), counts, tuple(sides), tuple(map(_pair, cross)))
 
 
 def _pair(x: Array) -> Float[Array, "2 ..."]:
@@ -64,28 +64,34 @@ def _exact(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices, offsets: li
         scale, finite = (jnp.concatenate([each[i] for each in found]) for i in (3, 4))
         mean = jnp.where(counted.count > 0, add_pairs(add_pairs(offset.astype(dtype), origin), rest), 0)
         sides.append(SideState(scale, finite, mean, tuple(_pair(product(x, x)) for x in layers[-1])))
-    partners = jnp.concatenate(layers[-1], axis=1)
-    cross = [product(layers[0][i], partners[:, spec.first_column(i) :]) for i in spec.strips]
+    joined = jnp.concatenate(layers[-1], axis=1)
+    partners = (layers[-1][js[0]] if len(js) == 1 else joined[:, spec.columns(js)] for _, js in spec.strips)
+    cross = [product(layers[0][strip.layer], y) for strip, y in zip(spec.strips, partners, strict=True)]
     return _state(spec, counted.count, 0, sides, cross)
 
 
 def _minibatch(spec: Spec, dtype: Any, careful: bool, inputs: Inputs, devices: Devices) -> tuple[State, Any]:
     """The unbiased HSIC of a batch is its core / (n (n − 3)), and it is weighted by n."""
     rows, devices = local_rows(inputs, devices)
-    sums, sizes = pair_sums(rows, DebiasedCKA(), devices, Task(careful=careful)), rows.sizes
+    sums, sizes = pair_sums(rows, DebiasedCKA(), devices, Task(spec.pairs, careful=careful)), rows.sizes
     weight = divide(1, (sums.samples - 3).astype(dtype))
+    # Each layer's own terms come from the first pair that it is in. Those of the last side are numbered after `a`'s.
+    summaries = jax.tree.map(lambda *both: jnp.concatenate(both), sums.x, sums.y)
+    first = np.unique((scored_pairs(spec, True) + [0, sum(sizes[:-1])]).T, return_index=True)[1]
     sides = []
-    for size, summary, layers in zip(sizes, (sums.x, sums.y), all_pairs(sizes, True).T, strict=False):
-        own = summary.take(np.unique(layers, return_index=True)[1])
+    for size, places in zip(sizes, np.split(first, sizes[:-1]), strict=True):
+        own = summaries.take(places)
         squares = tuple(_pair(x.reshape(1, 1)) for x in (own.own.square * weight).astype(dtype))
         sides.append(
             SideState(
                 jnp.where(weight > 0, own.scale, 0).astype(dtype), own.finite, jnp.zeros((2, size), dtype), squares
             )
         )
-    cores = (as_matrix(sums.core, sizes) * weight).astype(dtype)
-    used = jnp.where(weight > 0, sums.samples, 0)
-    state = _state(
-        spec, used, sums.samples - used, sides, [cores[i : i + 1, spec.first_column(i) :] for i in spec.strips]
-    )
+    cores, used = (sums.core * weight).astype(dtype), jnp.where(weight > 0, sums.samples, 0)
+    if spec.pairs is None:
+        matrix = as_matrix(cores, sizes)
+        cross = [matrix[i : i + 1, spec.columns(js)] for i, js in spec.strips]
+    else:
+        cross = list(cores[:, None, None])
+    state = _state(spec, used, sums.samples - used, sides, cross)
     return devices.agree((state, DebiasedCKA().doubts(sums, rows.hardware)))

@@ -18,7 +18,8 @@ def checked_batch(spec: Spec, a: Any, b: Any, mask: Any) -> tuple[Inputs, list[A
     """The checked and padded inputs, and for each side the offsets that they lost, as two float32 each."""
     if (b is None) != (len(spec.names) == 1):
         raise ValueError(f"The state was made {'with' if b is None else 'without'} b, so every batch must match.")
-    sets = [_matched(*side) for side in zip(layer_sets(spec.layer_axis, a=a, b=b), spec.names, strict=True)]
+    sides = zip(layer_sets(spec.layer_axis, a=a, b=b), spec.names, strict=True)
+    sets = [_as_in_state(layers, names, allow_others=spec.pairs is not None) for layers, names in sides]
     inputs = checked_inputs(sets, mask, spec.layout.reduce, spec.layout.feature_axis)
     for layers, widths in zip(sets, spec.widths, strict=True):
         for i, (shape, width) in enumerate(zip(layers.shapes, widths, strict=True)):
@@ -38,13 +39,13 @@ def checked_batch(spec: Spec, a: Any, b: Any, mask: Any) -> tuple[Inputs, list[A
     return padded(inputs), offsets
 
 
-def _matched(layers: Layers, names: tuple[str, ...]) -> Layers:
+def _as_in_state(layers: Layers, names: tuple[str, ...], allow_others: bool) -> Layers:
     if layers.names == names:
         return layers
     for name in names:
         if name not in layers.names:
             raise ValueError(f"{layers.label.format(name)} is missing. The batch has: {', '.join(layers.names)}.")
     for i, name in enumerate(layers.names):
-        if name not in names:
+        if name not in names and not allow_others:
             raise ValueError(f"{layers.describe(i)} is not in the state, which has: {', '.join(names)}.")
     return layers.take([layers.names.index(name) for name in names])

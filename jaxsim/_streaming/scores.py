@@ -1,4 +1,4 @@
-"""A state as a source of layers for the engine, and the scores of all its pairs."""
+"""A state as a source of layers for the engine, and the scores of its pairs."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Int
 from jaxsim._engine import (
     Bank,
     Side,
-    all_pairs,
     as_matrix,
     buckets_of,
     known_sums,
@@ -26,7 +25,7 @@ from jaxsim._linalg.precise import in_axes
 from jaxsim._linalg.svd import svd
 from jaxsim._measures.base import CovarianceMeasure, Measure, Summary, Sums
 from jaxsim._measures.debiased import DebiasedCKA, Own
-from jaxsim._streaming.state import FORMAT_VERSION, State, count_as_float
+from jaxsim._streaming.state import State, count_as_float, scored_pairs
 
 _SOLVING = 10  # operations for each d² that a column of padding costs in a solver
 
@@ -86,33 +85,39 @@ class _Stored:
         widths, span = np.array(spec.widths[-1]), np.arange(shape[1])
         start, width = (jnp.asarray(x)[other.number] for x in (widths.cumsum() - widths, widths))
 
-        def block(layer: int) -> Array:
-            if layer not in spec.strips:
-                return jnp.zeros(shape, self.matrix.dtype)
-            taken = jnp.take(self.state.cross[layer][0], start - spec.first_column(layer) + span, 1, mode="clip")
-            return pad_to(taken, *shape)
+        def block(number: int) -> Array:
+            first = spec.columns(spec.strips[number].partners).start
+            return pad_to(jnp.take(self.state.cross[number][0], start - first + span, 1, mode="clip"), *shape)
 
-        place = jnp.sum(np.array(self.members) < self.number)
-        return jnp.where((span < width)[None], pick([lambda i=i: block(i) for i in self.members], place), 0)
+        numbers = [k for k, (i, js) in enumerate(spec.strips) if i in self.members and set(js) & set(other.members)]
+        if not numbers:
+            return jnp.zeros(shape, self.matrix.dtype)
+        i, low, high = np.array([(i, js.start, js.stop) for i, js in (spec.strips[k] for k in numbers)]).T
+        place = jnp.argmax((i == self.number) & (low <= other.number) & (other.number < high))
+        return jnp.where((span < width)[None], pick([lambda k=k: block(k) for k in numbers], place), 0)
 
 
 @jax.jit
-def stream_scores(state: State, measure: CovarianceMeasure, hardware: Hardware) -> Float[Array, "a b"]:
+def stream_scores(state: State, measure: CovarianceMeasure, hardware: Hardware) -> Float[Array, "..."]:
+    """The matrix, or a score for each of the chosen pairs."""
+    spec = state.spec
+
     def body(state: State, measure: CovarianceMeasure) -> Array:
         def run(derivative: bool, measure: CovarianceMeasure, state: State) -> Sums:
             sides = [_side(state, k, measure, derivative) for k in range(len(state.sides))]
-            return known_sums(measure, hardware, sides, state.spec.widths, count_as_float(state), derivative)
+            pairs = scored_pairs(spec, measure.symmetric)
+            return known_sums(measure, hardware, sides, spec.widths, pairs, count_as_float(state), derivative)
 
-        sums = with_derivative_plan(run, measure, state) if state.spec.exact else _minibatch_sums(state)
-        values = jnp.where(state.version > FORMAT_VERSION, jnp.nan, measure.score(sums))
-        return as_matrix(values, tuple(map(len, state.spec.widths)))
+        sums = with_derivative_plan(run, measure, state) if spec.exact else _minibatch_sums(state)
+        values = jnp.where(state.version > spec.version, jnp.nan, measure.score(sums))
+        return values if spec.pairs else as_matrix(values, tuple(map(len, spec.widths)))
 
     return unsharded(body, state, measure)
 
 
 def _side(state: State, k: int, measure: Measure, derivative: bool) -> Side:
     side, widths = state.sides[k], state.spec.widths
-    both_ways = len(widths) == 1 and (not measure.symmetric or measure.diagonal is None)
+    both_ways = len(widths) == 1 and not state.spec.pairs and (not measure.symmetric or measure.diagonal is None)
 
     def bank(members: tuple[int, ...]) -> Bank:
         width, numbers = max(widths[k][i] for i in members), np.array(members)
@@ -127,13 +132,13 @@ def _side(state: State, k: int, measure: Measure, derivative: bool) -> Side:
 
 def _minibatch_sums(state: State) -> Sums:
     """Such a state holds the cores themselves."""
-    pairs = all_pairs(tuple(map(len, state.spec.widths)), True)
+    pairs = scored_pairs(state.spec, True)
     squares = [jnp.concatenate([x[0, 0] for x in side.own]) for side in state.sides]
     x, y = (
         Summary(state.sides[k].scale, state.sides[k].finite, squares[k], Own(squares[k], squares[k])).take(pairs[:, k])
         for k in (0, -1)
     )
-    distinct = np.flatnonzero((pairs[:, 0] != pairs[:, 1]) | (len(state.sides) == 2))
+    stored = np.flatnonzero((pairs[:, 0] != pairs[:, 1]) | (len(state.sides) == 2 or bool(state.spec.pairs)))
     core = x.own.square
-    core = core.at[distinct].set(jnp.concatenate([strip[0, 0] for strip in state.cross])) if state.cross else core
-    return Sums(core, x, y, count_as_float(state))
+    core = core.at[stored].set(jnp.concatenate([strip[0, 0] for strip in state.cross])) if state.cross else core
+    return Sums(core, x, y, count_as_float(state), (pairs[:, 0] == pairs[:, 1]) & (len(state.sides) == 1))

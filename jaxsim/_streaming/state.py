@@ -1,6 +1,7 @@
 """The state of a stream, and the merge of two. The fields are a stored format: see docs/scale.md."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +10,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxsim._engine import all_pairs
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Layout
 from jaxsim._linalg.basics import divide, two_sum
 from jaxsim._results import pytree
 
-FORMAT_VERSION = 1
+
+class Strip(NamedTuple):
+    """A layer of `a`, and the consecutive layers of the last side with which one array holds its products."""
+
+    layer: int
+    partners: range
 
 
 @dataclass(frozen=True)
@@ -26,11 +33,18 @@ class Spec:
     widths: tuple[tuple[int, ...], ...]
     layout: Layout
     layer_axis: int | None
+    pairs: tuple[tuple[int, int], ...] | None = None
+    """Indices into `a` and the last side. None stands for all pairs."""
 
     @staticmethod
-    def of(estimator: str, sets: list[Layers], layout: Layout, layer_axis: int | None) -> "Spec":
+    def of(estimator: str, sets: list[Layers], layout: Layout, layer_axis: int | None, pairs: Any = None) -> "Spec":
         widths = tuple(tuple(map(layout.width, layers.shapes)) for layers in sets)
-        return Spec(estimator, tuple(layers.names for layers in sets), widths, layout, layer_axis)
+        return Spec(estimator, tuple(layers.names for layers in sets), widths, layout, layer_axis, pairs)
+
+    @property
+    def version(self) -> int:
+        """The stored format. A state of all pairs keeps the first, so that every release opens it."""
+        return 1 if self.pairs is None else 2
 
     def bytes(self, dtype: Any) -> int:
         """The size of the state."""
@@ -45,14 +59,17 @@ class Spec:
         """The side of each layer's moments. A minibatch stream keeps one number where an exact one has a matrix."""
         return self.widths if self.exact else tuple((1,) * len(side) for side in self.widths)
 
-    def first_column(self, layer: int) -> int:
-        """Where the partners of a layer of `a` begin among the last side's columns: after it, if that is `a`."""
-        return sum(self.sizes[0][: layer + 1]) if len(self.sizes) == 1 else 0
+    @cached_property
+    def strips(self) -> list[Strip]:
+        """One for each array of `State.cross`."""
+        if self.pairs is not None:
+            return [Strip(i, range(j, j + 1)) for i, j in self.pairs]
+        alone, last = len(self.sizes) == 1, len(self.sizes[-1])
+        return [Strip(i, range(alone * (i + 1), last)) for i in range(len(self.sizes[0]) - alone)]
 
-    @property
-    def strips(self) -> range:
-        """The layers of `a` that have partners."""
-        return range(len(self.sizes[0]) - (len(self.sizes) == 1))
+    def columns(self, partners: range) -> slice:
+        """Where these layers stand among the last side's columns."""
+        return slice(sum(self.sizes[-1][: partners.start]), sum(self.sizes[-1][: partners.stop]))
 
 
 class SideState(NamedTuple):
@@ -94,6 +111,10 @@ def _as_int(words: Any) -> int:
     return high * 2**32 + low
 
 
+def scored_pairs(spec: Spec, symmetric: bool) -> np.ndarray:
+    return all_pairs(tuple(map(len, spec.widths)), symmetric) if spec.pairs is None else np.array(spec.pairs, np.int32)
+
+
 def count_as_float(state: State) -> Float[Array, ""]:
     dtype = state.sides[0].scale.dtype
     return state.counts[0, 0].astype(dtype) * 2.0**32 + state.counts[0, 1].astype(dtype)
@@ -106,9 +127,8 @@ def empty(spec: Spec, dtype: Any) -> State:
             jnp.zeros(len(sizes), dtype), jnp.ones(len(sizes), bool), jnp.zeros((2, sum(sizes)), dtype), own
         )
 
-    columns = sum(spec.sizes[-1])
-    cross = tuple(jnp.zeros((2, spec.sizes[0][i], columns - spec.first_column(i)), dtype) for i in spec.strips)
-    return State(spec, jnp.int32(FORMAT_VERSION), jnp.zeros((2, 2), jnp.uint32), tuple(map(side, spec.sizes)), cross)
+    cross = tuple(jnp.zeros((2, spec.sizes[0][i], sum(spec.sizes[-1][j] for j in js)), dtype) for i, js in spec.strips)
+    return State(spec, jnp.int32(spec.version), jnp.zeros((2, 2), jnp.uint32), tuple(map(side, spec.sizes)), cross)
 
 
 def add_pairs(x: Float[Array, "2 ..."], high: Array, low: Array | float = 0.0) -> Float[Array, "2 ..."]:
@@ -152,7 +172,10 @@ def merged(p: State, q: State) -> State:
         # Step from the heavier mean, so that the rounding of the step is small beside it.
         mean = add_pairs(jnp.where(m >= n, x.mean, y.mean), gap * jnp.where(m >= n, share, -divide(m, m + n)))
         sides.append(SideState(scale, x.finite & y.finite, mean, own))
-    cross = (combine(p.cross[i], q.cross[i], layers[0][i], changes[-1][:, spec.first_column(i) :]) for i in spec.strips)
+    cross = [
+        combine(x, y, layers[0][i], layers[-1][js[0]] if len(js) == 1 else changes[-1][:, spec.columns(js)])
+        for x, y, (i, js) in zip(p.cross, q.cross, spec.strips, strict=True)
+    ]
     low = p.counts[:, 1] + q.counts[:, 1]
     counts = jnp.stack([p.counts[:, 0] + q.counts[:, 0] + (low < p.counts[:, 1]), low], axis=1)
     return State(spec, jnp.maximum(p.version, q.version), counts, tuple(sides), tuple(cross))

@@ -10,7 +10,8 @@ import record
 from data import close
 
 from benchmarks import reference
-from jaxsim import streaming
+from jaxsim import io, streaming
+from jaxsim._cli.main import main
 
 RELEASES = [path.parent for path in sorted(Path(__file__).parent.glob("*/signatures.json"))]
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -35,7 +36,9 @@ def test_flags(release):
     now, then = record.flags(), stored(release, "flags")
     for flag, fact in then.items():
         assert now[flag]["form"] == fact["form"] and set(fact["choices"]) <= set(now[flag]["choices"]), flag
-    assert not any("required=True" in now[flag]["form"] for flag in now.keys() - then.keys())
+    commands = {flag.split()[0] for flag in then}
+    added = [flag for flag in now.keys() - then.keys() if flag.split()[0] in commands]
+    assert not any("required=True" in now[flag]["form"] for flag in added)
 
 
 @pytest.mark.slow
@@ -74,3 +77,13 @@ def test_a_stored_stream_goes_on(release, estimator, measure):
     f = reference.nbs if estimator == "exact" else lambda x, y: hsic(x, y) / np.sqrt(hsic(x, x) * hsic(y, y))
     assert state.count == 24
     close(streaming.compute(state, measure=measure), reference.matrix(f, record.A.values(), record.B.values()))
+
+
+@pytest.mark.parametrize("command", record.COMMANDS)
+def test_a_stored_result_opens_and_is_drawn(release, command, tmp_path):
+    then, result = stored(release, command), io.load_result(release / f"{command}.json")
+    then |= then.get("permutation_test", {}) | {"value": then.get("values")}
+    for name, now in vars(result).items():
+        np.testing.assert_array_equal(now, np.float32(then[name]) if hasattr(now, "dtype") else then[name])
+    assert main(["plot", str(release / f"{command}.json"), "--plot", str(tmp_path / "picture.svg")]) == 0
+    assert "a.npz" in (tmp_path / "picture.svg").read_text(encoding="utf-8")

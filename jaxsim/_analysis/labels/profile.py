@@ -11,7 +11,7 @@ from jaxsim._analysis.labels.layers import cosine_separations, fisher_ratios, ne
 from jaxsim._engine import Task, scores
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.labels import as_labels, as_sizes
-from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.layers import layer_sets, warn_if_guessed
 from jaxsim._inputs.rows import Reduce
 from jaxsim._measures.bures import NBS
 from jaxsim._measures.cka import CKA
@@ -83,7 +83,7 @@ def profile(
     (only,) = sets = layer_sets(layer_axis, layers=layers)
     raw, sizes = gather_inputs(sets, mask, reduce, feature_axis, shift=False), as_sizes(k)
     classes = as_labels(labels, num_classes, only, raw)
-    only.warn_if_order_lost()
+    warn_if_guessed(only.names)
     shifted = gather_inputs(sets, mask, reduce, feature_axis)
     task = Task(tuple((i, i + 1) for i in range(len(only.names) - 1)))
     cka, nbs = (scores(shifted, measure, task) if task.pairs else jnp.zeros(0) for measure in (CKA(), NBS()))

@@ -1,0 +1,70 @@
+"""Equinox: each submodule is wrapped in one that records its calls."""
+
+from collections import OrderedDict
+from typing import Any, cast
+
+import jax
+
+from jaxsim._capture.choice import Choice, Wanted
+from jaxsim._capture.outcome import chosen_layers
+from jaxsim._capture.recorder import Recorder
+
+_RECIPE = (
+    "Equinox cannot carry an output out of one. Capture the module around it; or have the transformed function "
+    "return the activation, as the second result of lax.scan, and pass that stack to jaxsim with layer_axis."
+)
+
+
+def equinox(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> OrderedDict[str, Any]:
+    """Activations of an Equinox module, named by tree path as in "layers/0".
+
+    A model that takes one example goes under `vmap`:
+
+    >>> import equinox as eqx
+    >>> model = eqx.nn.MLP(3, 2, 8, 1, key=jax.random.key(0))
+    >>> jax.vmap(lambda x: equinox(model, x))(np.ones((4, 3)))["layers/0"].shape
+    (4, 8)
+    """
+    import equinox as eqx
+
+    choice, recorder = Choice.of(layers), Recorder("/", ())
+
+    class Tap(eqx.nn.StatefulLayer):
+        tapped: Any
+        tapped_name: str = eqx.field(static=True)
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+            output = self.tapped(*args, **kwargs)
+            recorder.record(self.tapped_name, output)
+            return output
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(object.__getattribute__(self, "tapped"), name)
+
+        def __getitem__(self, index: Any) -> Any:
+            return self.tapped[index]
+
+        def __len__(self) -> int:
+            return len(self.tapped)
+
+        def __bool__(self) -> bool:
+            return bool(self.tapped)
+
+        def is_stateful(self) -> bool:
+            return isinstance(self.tapped, eqx.nn.StatefulLayer) and self.tapped.is_stateful()
+
+    def with_taps(module: Any, prefix: tuple) -> Any:
+        def is_child(node: Any) -> bool:
+            return node is not module and isinstance(node, eqx.Module) and callable(node)
+
+        def tap(path: tuple, node: Any) -> Any:
+            if not is_child(node):
+                return node
+            name = jax.tree_util.keystr(prefix + path, simple=True, separator="/")
+            recorder.tree.modules[name] = node
+            return cast(Any, Tap)(with_taps(node, prefix + path), name)
+
+        return jax.tree.map_with_path(tap, module, is_leaf=is_child)
+
+    with_taps(model, ())(*args, **kwargs)
+    return chosen_layers(recorder, choice, _RECIPE, {})

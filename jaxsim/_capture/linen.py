@@ -1,0 +1,85 @@
+"""Flax Linen: an interceptor sees each call, and variable collections carry outputs out of lifted transformations."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from jaxsim._capture.choice import Choice, Wanted
+from jaxsim._capture.outcome import chosen_layers, warn_if_samples_are_not_first
+from jaxsim._capture.recorder import Recorder, first_array, with_hidden
+
+_KEY = "jaxsim "
+_RUNS = itertools.count()
+_RECIPE = (
+    "Capture the module around it; or use Flax's lifted transformations, and give nn.scan or nn.vmap "
+    "variable_axes={'intermediates': 0} if it does not stack the parameters."
+)
+
+
+def linen(model: Any, variables: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> OrderedDict[str, Any]:
+    """Activations of `model.apply(variables, ...)` for a Flax Linen module, named as in "block/Dense_0".
+
+    It sees through `nn.remat`, `nn.jit` and `nn.scan`.
+
+    >>> import flax.linen as nn
+    >>> model, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)]), np.ones((4, 3))
+    >>> list(linen(model, model.init(jax.random.key(0), x), x))
+    ['layers_0', 'layers_2']
+    """
+    import flax.linen as nn
+    from flax.core.scope import in_filter, union_filters
+
+    choice, mutable, unlifted = Choice.of(layers), kwargs.pop("mutable", False), set()
+
+    def run(carried: Collection[str]) -> Recorder:
+        recorder = Recorder("/", (args, kwargs), carried)
+        own = f"{_KEY}{next(_RUNS)}"  # new, or nn.jit would reuse a trace of an earlier run, and skip the interceptor
+        # A scan lets out only the collections that it names, but it stacks those: the outputs ride with the parameters.
+        carriers = [own, *["intermediates", "params"] * bool(unlifted.intersection(carried))]
+        borrowed = [name for name in carriers if not in_filter(mutable, name)]
+
+        def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+            module = context.module
+            if module.scope is None:
+                return call(*args, **kwargs)
+            is_open = module.scope.is_mutable_collection
+            if "params" in borrowed:  # some models take that to mean that they are being initialised
+                vars(module)["is_mutable_collection"] = lambda name: name not in borrowed and is_open(name)
+            output, name = call(*args, **kwargs), "/".join(module.path)
+            if name and context.method_name == "__call__":
+                recorder.tree.modules[name] = module
+                unlifted.update(() if is_open(own) else [name])
+                for number, entry in recorder.record(name, output).items():
+                    for carrier in list(filter(is_open, carriers))[:1]:
+                        module.put_variable(carrier, _KEY + number, entry)
+            return output
+
+        with nn.intercept_methods(intercept):
+            marked = {**variables, own: _marks(variables.get("params", {}), "")}
+            output, changed = model.apply(marked, *args, mutable=union_filters(mutable, carriers), **kwargs)
+        for collection in changed.values():
+            _unpack(collection, (), recorder)
+        recorder.returned = first_array(output)
+        return recorder
+
+    recorder = with_hidden(run(()), choice, run)
+    found = chosen_layers(recorder, choice, _RECIPE, {})
+    warn_if_samples_are_not_first(found, recorder)
+    return found
+
+
+def _marks(parameters: Mapping, path: str) -> dict[str, Any]:
+    """Empty variables that differ for each module, since nn.jit would also share one trace among equal modules."""
+    inner = {key: _marks(child, f"{path}/{key}") for key, child in parameters.items() if isinstance(child, Mapping)}
+    return {**inner, _KEY + path: {}}
+
+
+def _unpack(node: Any, path: tuple[str, ...], recorder: Recorder) -> None:
+    for key, entry in node.items() if isinstance(node, Mapping) else ():
+        if not (str(key).startswith(_KEY) and isinstance(entry, tuple)):
+            _unpack(entry, (*path, str(key)), recorder)
+        elif (name := "/".join(path)) in recorder.tree.modules:
+            recorder.receive({key.removeprefix(_KEY): entry})
+        else:  # a shared trace all the same, of a module without parameters, so its place in the order is unknown
+            recorder.hidden[name] = None

@@ -1,0 +1,121 @@
+"""The outputs of one run of a model, and how those under its inner transformations are carried out."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxsim._capture.choice import Choice, Tree, family
+
+Parcel = dict[str, Any]
+"""Outputs on their way out of a transformation, by the numbers of their calls."""
+
+
+@dataclass
+class _Call:
+    name: str
+    level: Any
+    """The transformation that it runs under."""
+    output: Any
+    """None until it has been carried out of a transformation."""
+    steps: tuple[int, ...] = ()
+    """The lengths of the leading axes that scans have stacked it along."""
+
+
+class Output(NamedTuple):
+    array: Any
+    module: str
+    """The name without the number of a repeated call."""
+    unscanned: str
+    """That without the numbers of steps."""
+
+
+class Recorder:
+    def __init__(self, separator: str, inputs: Any, carried: Collection[str] = ()) -> None:
+        """`carried` names the modules for whose hidden outputs `record` gives parcels."""
+        self.tree, self.level, self.carried = Tree(separator), get_opaque_trace_state(), carried
+        self.input = first_array(inputs)
+        self.returned: Any = None
+        self._calls: list[_Call] = []
+        self.hidden: dict[str, None] = {}
+        """The modules that ran under a transformation, and whose outputs did not come out."""
+
+    def record(self, name: str, output: Any) -> Parcel:
+        x, level = first_array(output), get_opaque_trace_state()
+        if not name or x is None:
+            return {}
+        self._calls.append(_Call(name, level, x if level == self.level else None))
+        if level == self.level:
+            return {}
+        self.hidden[name] = None
+        # An empty twin shows afterwards which axes were added.
+        return {str(len(self._calls) - 1): (x, jnp.zeros((0,) * x.ndim))} if name in self.carried else {}
+
+    def receive(self, parcel: Parcel) -> None:
+        for number, (x, twin) in parcel.items():
+            call, axes = self._calls[int(number)], np.flatnonzero(twin.shape).tolist()
+            x, samples = jnp.moveaxis(x, axes, range(len(axes))), np.shape(self.input)[:1]
+            if x.shape[len(axes) - 1 : len(axes)] == samples != x.shape[len(axes) :][:1]:
+                axes.pop()  # a vmap over the samples
+            call.output, call.steps = x, x.shape[: len(axes)]
+            self.hidden.pop(call.name, None)
+
+    def outputs(self) -> tuple[OrderedDict[str, Output], Tree]:
+        """In the order of execution, with a scan's steps as layers; and the modules under those names."""
+        outputs, calls = OrderedDict(), Counter()
+        for _, name, call, step in sorted(self._unrolled(), key=lambda entry: entry[0]):
+            calls[name] += 1
+            shown = name if calls[name] == 1 else f"{name}#{calls[name]}"
+            outputs[shown] = Output(call.output[step] if step else call.output, name, call.name)
+        scanned = {call.name for call in self._calls if call.steps}
+        modules = {name: module for name, module in self.tree.modules.items() if name not in scanned}
+        modules |= {x.module: self.tree.modules[x.unscanned] for x in outputs.values()}
+        return outputs, replace(self.tree, modules=modules, hidden=self.hidden)
+
+    def _unrolled(self) -> Iterator[tuple[tuple[int, ...], str, _Call, tuple[int, ...]]]:
+        """For each output its place in the order, and its name. A step's number follows the scanned module's name."""
+        calls = [call for call in self._calls if call.output is not None]
+        for number, call in enumerate(calls):
+            path = [*self.tree.ancestors(call.name), call.name] if call.steps else []
+            around = [next((c for c in calls[number:] if c.name == name), None) for name in path]
+            scans = [next(c for c in around if c and len(c.steps) > depth) for depth in range(len(call.steps))]
+            starts = [next(i for i, c in enumerate(calls) if c.level == scan.level) for scan in scans]
+            for step in np.ndindex(call.steps):
+                name = call.name
+                for scan, index in reversed(list(zip(scans, step, strict=True))):
+                    name = f"{scan.name}{self.tree.separator}{index}{name[len(scan.name) :]}"
+                yield (*chain(*zip(starts, step, strict=True)), number), name, call, step
+
+
+def with_hidden(plain: Recorder, choice: Choice, run: Callable[[Collection[str]], Recorder]) -> Recorder:
+    """`plain`, or a second run that carries out as many of its hidden modules as the framework lets through."""
+    named = choice.patterns and not choice.tests and set(choice.patterns) <= plain.outputs()[0].keys()
+    if named or not plain.hidden:
+        return plain
+
+    def attempt(names: Collection[str]) -> Recorder | None:
+        try:
+            return run(names)
+        except Exception:  # The plain run passed, so the parcels are the cause, as in a branch or a shared cell.
+            return None
+
+    if found := attempt(plain.hidden):
+        return found
+    groups: dict[str, list[str]] = {}
+    for name in plain.hidden:
+        root = next(above for above in [*plain.tree.ancestors(name), name] if above in plain.hidden)
+        groups.setdefault(family(root), []).append(name)
+    passable = [name for group in groups.values() if len(groups) > 1 and attempt(group) for name in group]
+    return (attempt(passable) if passable else None) or plain
+
+
+def first_array(output: Any, is_array: Callable[[Any], bool] = lambda x: False) -> Any:
+    if isinstance(output, Mapping | list | tuple) and not is_array(output):
+        entries = output.values() if isinstance(output, Mapping) else output
+        return next((x for x in (first_array(entry, is_array) for entry in entries) if x is not None), None)
+    return output if is_array(output) or getattr(output, "ndim", 0) else None

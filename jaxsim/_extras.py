@@ -1,0 +1,14 @@
+"""Optional dependencies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around an import, so that its failure says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        message = f"{error}. Install jaxsim with the extra {extra!r}, as in: pip install '.[{extra}]'"
+        raise ModuleNotFoundError(message, name=error.name) from None

@@ -1,0 +1,82 @@
+"""A folder of .npy files that grow batch by batch, with an index of their names and order."""
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib import format as npy
+
+INDEX = "jaxsim.json"
+_FORMAT_VERSION = 1
+
+
+def as_saved(x: np.ndarray) -> np.ndarray:
+    """NumPy saves a dtype that it does not know as bare bytes. `jnp.load` reads two of them as bfloat16."""
+    if x.dtype == "V1":
+        raise TypeError("NumPy stored its 8-bit floats without their kind. Save them as .safetensors, or as bfloat16.")
+    return x.view(jnp.bfloat16) if x.dtype == "V2" else x
+
+
+def memory_map(path: Path) -> np.ndarray:
+    return as_saved(npy.open_memmap(path, mode="r"))
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The name of each entry that `capture.collect` wrote there, in order."""
+    if not (folder / INDEX).exists():
+        return {}
+    index = json.loads((folder / INDEX).read_bytes())
+    if (version := index["format_version"]) > _FORMAT_VERSION:
+        raise TypeError(f"{INDEX} has format version {version}, so it needs a later release of jaxsim.")
+    return {Path(file).name: name for file, name in index["names"].items()}
+
+
+def write_index(folder: Path, names: dict[str, str]) -> None:
+    (folder / INDEX).write_text(json.dumps({"format_version": _FORMAT_VERSION, "names": names}, indent=1) + "\n")
+
+
+def file_name(number: int, name: str) -> str:
+    """One that is legal, and distinct from the others, on every file system."""
+    return f"{number:03}-{re.sub(r'[^A-Za-z0-9.-]+', '_', name)[-80:]}.npy"
+
+
+def append(path: Path, x: np.ndarray, rows_before: int) -> None:
+    """A .npy header leaves room for its first axis to grow, so it can be written again in place."""
+    header = npy.header_data_from_array_1_0(x) | {"shape": (rows_before + len(x), *x.shape[1:]), "fortran_order": False}
+    with path.open("r+b" if path.exists() else "wb") as file:
+        npy.write_array_header_1_0(file, header)
+        file.seek(0, 2)
+        file.write(x.tobytes())
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """An empty folder. Once it is filled without an error, its entries replace those collected in `folder` before."""
+    earlier = [name for name in [INDEX, *read_index(folder)] if (folder / name).exists()]
+    if not earlier and (other := next(folder.glob("[!.]*"), None)):
+        raise ValueError(f"{folder} holds {other.name}, which collect did not write. Name a new or an empty folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".collecting-", dir=folder, ignore_cleanup_errors=True) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        old.mkdir()
+        yield new
+        entries = [*read_index(new), INDEX]
+        if taken := [name for name in entries if name not in earlier and (folder / name).exists()]:
+            raise ValueError(
+                f"{folder} holds {taken[0]}, which collect did not write. Move it, or name another folder."
+            )
+        moves = [(folder / name, old / name) for name in earlier] + [(new / name, folder / name) for name in entries]
+        done = []
+        try:
+            for source, target in moves:
+                done.append((source.rename(target), source))
+        except BaseException:
+            for target, source in reversed(done):
+                target.rename(source)
+            raise

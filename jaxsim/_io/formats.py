@@ -1,0 +1,169 @@
+"""One opener for each format of activations. Each gives the names in order, and a function that reads each array."""
+
+import pickle
+import struct
+import zipfile
+import zlib
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, deserialize, safe_open
+
+from jaxsim._extras import needing
+from jaxsim._inputs.arrays import to_host
+from jaxsim._inputs.layers import is_layer_set, named_arrays
+from jaxsim._io.folder import as_saved, memory_map, read_index
+
+Contents = tuple[tuple[str, ...], Mapping[str, Callable[[], np.ndarray]]]
+
+# What the libraries raise for a damaged file.
+_DAMAGE = ValueError, EOFError, OSError, RuntimeError, LookupError, struct.error
+_DAMAGE += TokenError, zipfile.BadZipFile, zlib.error, SafetensorError
+_EIGHT_BIT = {"F8_E4M3": "e4m3fn", "F8_E5M2": "e5m2", "F8_E4M3FNUZ": "e4m3fnuz", "F8_E5M2FNUZ": "e5m2fnuz"}
+
+
+def _in_order(readers: Any) -> Contents:
+    """From nested lists and mappings of reading functions."""
+    names, found = named_arrays(readers, "it") if readers else ((), ())
+    return names, dict(zip(names, found, strict=True))
+
+
+def _npy(path: Path, files: ExitStack) -> Contents:
+    return _in_order({path.stem: partial(memory_map, path)})
+
+
+def _npz(path: Path, files: ExitStack) -> Contents:
+    archive = files.enter_context(zipfile.ZipFile(path))
+    read = lambda name: as_saved(np.lib.format.read_array(files.enter_context(archive.open(name))))  # noqa: E731
+    return _in_order({name[:-4]: partial(read, name) for name in archive.namelist() if name.endswith(".npy")})
+
+
+def _safetensors(path: Path, files: ExitStack) -> Contents:
+    tensors = files.enter_context(safe_open(path, framework="np"))
+    raw = cache(lambda: dict(deserialize(path.read_bytes())))
+
+    def read(name: str) -> np.ndarray:
+        kind = tensors.get_slice(name).get_dtype()
+        if kind in _EIGHT_BIT:  # which the library cannot give to NumPy
+            values = np.frombuffer(raw()[name]["data"], getattr(jnp, f"float8_{_EIGHT_BIT[kind]}"))
+            return values.reshape(raw()[name]["shape"])
+        if kind.startswith(("F4", "F6", "F8")):
+            raise TypeError(f"its dtype {kind} is not supported. Save it as bfloat16.")
+        return tensors.get_tensor(name)
+
+    return _in_order({name: partial(read, name) for name in sorted(tensors.keys())})
+
+
+def _torch(path: Path, files: ExitStack) -> Contents:
+    with needing("torch"):
+        import torch
+
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise TypeError(
+            "it is not a file of tensors alone, and loading other objects could run code. Save a tensor, or a plain "
+            "dict or list of tensors, with torch.save."
+        ) from None
+
+    def readers_in(node: Any) -> Any:
+        """A list of labels is an array. Settings and other scalars are no layers."""
+        if isinstance(node, Mapping):
+            return OrderedDict((key, found) for key, child in node.items() if (found := readers_in(child)))
+        if isinstance(node, list | tuple) and any(is_layer_set(x) or np.ndim(x) for x in node):
+            return list(filter(None, map(readers_in, node)))
+        values = to_host(node)
+        return values.view if values.ndim and values.dtype != object else None
+
+    found = readers_in(saved)
+    return _in_order({path.stem: found} if callable(found) else found)
+
+
+def _hdf5(path: Path, files: ExitStack) -> Contents:
+    with needing("hdf5"):
+        import h5py
+
+    def readers_in(node: Any) -> Any:
+        if isinstance(node, h5py.Group):
+            return {key: found for key, child in node.items() if (found := readers_in(child))}
+        if not (isinstance(node, h5py.Dataset) and node.ndim):
+            return None
+        is_text = h5py.check_string_dtype(node.dtype)
+        return lambda: np.array(node.asstr("utf-8")[()], str) if is_text else as_saved(node[()])
+
+    return _in_order(readers_in(files.enter_context(h5py.File(path, "r"))))
+
+
+def _folder(path: Path, files: ExitStack) -> Contents:
+    """Its .npy files; or else its .safetensors files, as the shards of one set of layers."""
+    index, single = read_index(path), {file.name: file for file in sorted(path.glob("[!.]*.npy"), key=lambda f: f.stem)}
+    if index and (path / next(iter(index))).is_dir():
+        raise TypeError(f"it holds the results of {len(index)} readers. Name one of them, such as {path / '0'}.")
+    if index or single:
+        own = {name: partial(memory_map, path / file) for file, name in index.items()}
+        names, added = _in_order({f.stem: partial(memory_map, f) for name, f in single.items() if name not in index})
+        return (tuple({**own, **added}), {**added, **own}) if own else (names, added)
+    shards = {file.stem: _safetensors(file, files)[1] for file in path.glob("[!.]*.safetensors")}
+    readers = {name: read for shard in shards.values() for name, read in shard.items()}
+    if repeated := [name for name, n in Counter(name for shard in shards.values() for name in shard).items() if n > 1]:
+        if len(readers) > 1:
+            raise TypeError(
+                f"several of its files hold {repeated[0]!r}. If they are batches, join them with "
+                "jaxsim.capture.collect(files, jaxsim.io.load, directory=...); otherwise name one file."
+            )
+        readers = {stem: shard[repeated[0]] for stem, shard in shards.items() if shard}  # a file for each layer
+    return _in_order(dict(sorted(readers.items())))
+
+
+OPENERS: dict[str, Callable[[Path, ExitStack], Contents]] = {
+    ".npy": _npy,
+    ".npz": _npz,
+    ".safetensors": _safetensors,
+    ".pt": _torch,
+    ".pth": _torch,
+    ".h5": _hdf5,
+    ".hdf5": _hdf5,
+}
+FILES = f"a file ({', '.join(OPENERS)}), or a folder of .npy or .safetensors files"
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Contents]:
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file or folder.")
+    if (opener := _folder if path.is_dir() else OPENERS.get(path.suffix.lower())) is None:
+        raise ValueError(f"{path} must be {FILES}. Read it with its own library, and save it with numpy.savez.")
+    with ExitStack() as files:
+        with reading(path):
+            names, readers = opener(path, files)
+        if not names:
+            raise ValueError(f"{path} holds no arrays" + " as .npy or .safetensors files" * path.is_dir() + ".")
+        yield names, readers
+
+
+def names_in(path: Path) -> tuple[str, ...]:
+    with opened(path) as (names, _):
+        return names
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    """An opener's own refusal is a TypeError."""
+    try:
+        yield
+    except (PermissionError, FileNotFoundError):
+        raise
+    except TypeError as error:
+        raise ValueError(f"Cannot read {what}: {error}") from None
+    except _DAMAGE as error:
+        if "pickle" in str(error) or "Python objects" in str(error):
+            raise ValueError(f"Cannot read {what}: it holds pickled objects. Save arrays of numbers.") from None
+        cause = str(error).partition(". ")[0]
+        raise ValueError(f"Cannot read {what}: it is cut off, pickled or in another format ({cause}).") from None

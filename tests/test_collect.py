@@ -1,0 +1,108 @@
+import tracemalloc
+from collections import OrderedDict
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import normal
+
+from jaxsim.capture import collect
+from jaxsim.io import load
+
+X, WORDS = normal(10, 3, 2), ["a", "bb"] * 4 + ["chèvre", "a"]
+PARTS = [np.s_[:4], np.s_[4:8], np.s_[8:]]
+NAMES = "stem/Dense_0", "../block#2", "A:b", "a:b", "x" * 300
+
+
+@pytest.fixture(params=["memory", "disk"])
+def where(request, tmp_path):
+    return {"directory": tmp_path / "run" if request.param == "disk" else None}
+
+
+def test_every_form_of_result(where):
+    readers = [lambda p: dict.fromkeys(NAMES, X[p]), lambda p: (jnp.bfloat16(X[p]), X[p].T.copy().T)]
+    named, (half, turned), words = collect(iter(PARTS), *readers, lambda p: WORDS[p], **where)
+    assert isinstance(named, OrderedDict) and tuple(named) == NAMES and words.tolist() == WORDS
+    np.testing.assert_equal([*named.values(), turned], [X] * 6)
+    assert half.dtype == "bfloat16" and np.array_equal(half, jnp.bfloat16(X))
+    if folder := where["directory"]:
+        assert isinstance(turned, np.memmap) and tuple(load(folder / "0")) == NAMES
+        assert sorted(path.name for path in folder.parent.glob("*/*")) == ["0", "1", "2", "jaxsim.json"]
+        with pytest.raises(ValueError, match="results of 3 readers"):
+            load(folder)
+
+
+def test_keep_marks_samples_or_positions(where):
+    lengths = np.array([0, 0, 0, 0, 1, 2, 1, 2, 3, 1])
+    mask = np.arange(3) < lengths[:, None]
+    np.testing.assert_equal(collect(PARTS, lambda p: X[p], keep=lambda p: lengths[p], **where), X[4:])
+    batches = [(p, lengths[p].max() or 1) for p in PARTS]
+    readers = lambda b: X[b[0], : b[1]], lambda b: X[b[0], : b[1]].reshape(-1, 2), lambda b: WORDS[b[0]]
+    found = collect(batches, *readers, keep=lambda b: mask[b[0], : b[1]], **where)
+    np.testing.assert_equal(found, (X[mask], X[mask], np.repeat(WORDS, lengths)))
+
+
+def test_a_reused_buffer(where):
+    def batches(buffer=np.empty((5, 3, 2), np.float32)):  # noqa: B008
+        for part in (X[:5], X[5:]):
+            buffer[:] = part
+            yield buffer
+
+    np.testing.assert_equal(collect(batches(), lambda x: x, **where), X)
+
+
+@pytest.mark.parametrize(
+    "bad, message",
+    [
+        ({"x": X[:, :2]}, r"Batch 1, reader 1: a sample of layer 'x' has shape \(2, 2\), but had \(3, 2\).*keep="),
+        ({"x": X[:1]}, "Batch 1, reader 1: layer 'x' has shape .* 10 samples"),
+        ({"x": X, "y": X}, "Batch 1, reader 1: .* the layers 'y'"),
+        ({"x": X.astype(float)}, "layer 'x' has dtype float64"),
+        ({"x": None}, "layer 'x' must be an array"),
+    ],
+)
+def test_an_error_names_the_batch_and_keeps_the_earlier_result(bad, message, tmp_path):
+    collect([X], lambda x: {"good": x}, directory=tmp_path)
+    before = sorted(tmp_path.iterdir())
+    with pytest.raises((ValueError, TypeError), match=message):
+        collect([{"x": X}, bad], lambda _: X, lambda batch: batch, directory=tmp_path)
+    assert sorted(tmp_path.iterdir()) == before
+    np.testing.assert_equal(dict(load(tmp_path)), {"good": X})
+
+
+def test_a_readers_own_error_and_no_batches():
+    with pytest.raises(KeyError) as caught:
+        collect([{"x": X}, {}], lambda batch: batch["x"])
+    assert caught.value.args == ("x",) and "Batch 1" in caught.value.__notes__[0]
+    with pytest.raises(ValueError, match="no batches"):
+        collect([], np.array)
+
+
+def test_only_an_earlier_collection_is_replaced(tmp_path):
+    np.save(tmp_path / "own.npy", X)
+    with pytest.raises(ValueError, match="own.npy, which collect did not write"):
+        collect([X], np.array, directory=tmp_path)
+    first = collect([X], lambda x: {"z": x, "old": x}, directory=tmp_path / "run")
+    np.save(tmp_path / "run/labels.npy", np.arange(10))
+    collect([X], lambda x: {"z": -x}, directory=tmp_path / "run")
+    np.testing.assert_equal(dict(load(tmp_path / "run")), {"z": -first["z"], "labels": np.arange(10)})
+
+
+def test_memory_on_disk_does_not_grow_with_the_batches(tmp_path):
+    def peak(batches):
+        tracemalloc.start()
+        collect(range(batches), lambda _: [np.ones((256, 256), np.float32)] * 2, directory=tmp_path)
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)
+    assert peak(100) < 1.2 * peak(10) < 2**20
+
+
+def test_progress_shows_only_when_wanted(capsys):
+    collect([X], np.array)
+    assert capsys.readouterr().err == ""
+    collect([X], np.array, progress=True)
+    assert "1/1" in capsys.readouterr().err

@@ -1,0 +1,252 @@
+"""PyTorch's models, losses and files, as its users write them."""
+
+import copy
+import warnings
+from collections import OrderedDict
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from data import close, related
+
+import jaxsim
+from benchmarks import reference
+from jaxsim import capture, objectives
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("error::UserWarning:.*test_torch")]
+
+TEXT = dict(vocab_size=50, hidden_size=16, num_hidden_layers=3, num_attention_heads=2, intermediate_size=32)
+MODELS = {
+    "GPT2": (dict(vocab_size=50, n_embd=16, n_layer=3, n_head=2), [f"h.{i}" for i in range(3)]),
+    "Bert": (TEXT, [f"encoder.layer.{i}" for i in range(3)]),
+    "Llama": (TEXT | {"num_hidden_layers": 1}, ["layers.0"]),
+    "T5": (
+        dict(vocab_size=50, d_model=16, d_kv=8, d_ff=32, num_layers=2, num_heads=2),
+        [f"{side}.block.{i}" for side in ("encoder", "decoder") for i in range(2)],
+    ),
+    "ViT": (TEXT | {"image_size": 32, "patch_size": 8}, 3),
+    "Dinov2": (TEXT | {"image_size": 32, "patch_size": 8, "num_hidden_layers": 12}, 12),
+    "Swin": (dict(image_size=32, embed_dim=8, depths=[2, 2], num_heads=[1, 2], window_size=2), 2),
+    "ResNet": (dict(embedding_size=8, hidden_sizes=[8, 16], depths=[2, 2], layer_type="basic"), 2),
+}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def configured(name):
+    import transformers
+
+    config = getattr(transformers, f"{name}Config")(**MODELS[name][0])
+    model, ids = getattr(transformers, f"{name}Model")(config).eval(), torch.randint(50, (12, 7))
+    if model.main_input_name == "pixel_values":
+        return model, {"pixel_values": torch.randn(12, 3, 32, 32)}
+    return model, {"input_ids": ids} | ({"decoder_input_ids": ids[:, :5]} if name == "T5" else {})
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_blocks_of_real_architectures(name):
+    (model, inputs), expected = configured(name), MODELS[name][1]
+    layers = capture.torch(model, **inputs, layers=capture.blocks)
+    assert list(layers) == expected or len(layers) == expected
+    arrays = [x.reshape(12, -1).numpy() for x in layers.values()]
+    close(jaxsim.pairwise(layers), reference.matrix(reference.cka, arrays, arrays))
+    kind = type(model.get_submodule(next(iter(layers))))
+    assert list(capture.torch(model, **inputs, layers=kind)) == list(layers)
+
+
+@pytest.mark.parametrize("name", ["GPT2", "Bert", "Llama", "T5"])
+def test_outputs_without_the_batch_are_all_named(name):
+    model, inputs = configured(name)
+    with pytest.warns(UserWarning, match="not the batch .*layers=capture.blocks") as caught:
+        layers = capture.torch(model, **inputs)
+    with pytest.raises(ValueError, match="layers=capture.blocks") as error:
+        jaxsim.pairwise(layers)
+    odd = [repr(name) for name, x in layers.items() if len(x) != 12]
+    assert odd and all(name in str(error.value) and name in str(caught[0].message) for name in odd)
+
+
+def test_containers_of_blocks_are_opened():
+    class Residual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))
+
+        def forward(self, x):
+            return x + self.body(x)
+
+    stages = {f"layer{i}": nn.Sequential(*(Residual() for _ in range(i))) for i in (1, 2)}
+    model, x = nn.Sequential(OrderedDict(conv1=nn.Linear(4, 4), **stages, fc=nn.Linear(4, 2))), torch.randn(5, 4)
+    assert list(capture.torch(model, x, layers=capture.blocks)) == ["layer1.0", "layer2.0", "layer2.1"]
+    for layers in (
+        lambda *both: capture.blocks(*both) or both[0] == "fc",
+        [capture.blocks, "fc"],
+        [Residual, model.fc],
+    ):
+        assert list(capture.torch(model, x, layers=layers)) == ["layer1.0", "layer2.0", "layer2.1", "fc"]
+    plain = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(2)), nn.Linear(4, 2))
+    assert list(capture.torch(plain, x, layers=capture.blocks)) == ["0", "1"]
+
+
+def test_a_compiled_model_that_has_run():
+    net, x = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 2)), torch.randn(5, 4)
+    in_place, in_part = copy.deepcopy(net), copy.deepcopy(net)
+    in_place.compile(backend="eager")
+    in_part[0] = torch.compile(in_part[0], backend="eager")
+    for model in (torch.compile(net, backend="eager"), in_place, in_part):
+        with torch.no_grad():
+            model(x)
+        torch.testing.assert_close(capture.torch(model, x), capture.torch(net, x))
+    assert list(capture.torch(in_part, x, layers="0._orig_mod")) == ["0._orig_mod"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_runs_no_hooks_is_named():
+    net, x = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, batch_first=True)), torch.randn(5, 3, 4)
+    with pytest.warns(UserWarning, match="did not call .*'1.self_attn.out_proj'"):
+        capture.torch(net.eval(), x, layers=nn.Linear)
+    with pytest.raises(ValueError, match="TorchScript runs no hooks"):
+        capture.torch(torch.jit.trace(net[:1], x), x)
+
+
+@pytest.mark.parametrize("tokens", [3, 5])
+def test_samples_on_the_second_axis(tokens):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.block = nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2)
+
+        def forward(self, x):
+            return self.block(self.embed(x).swapaxes(0, 1)).swapaxes(0, 1)
+
+    with pytest.warns(UserWarning, match="second axis of 'block', .*swapaxes"):
+        capture.torch(Net().eval(), torch.randn(5, tokens, 4), layers=["embed", "block"])
+
+
+def test_ragged_outputs_are_padded_to_the_input():
+    x, lengths = torch.randn(3, 6, 4), torch.tensor([2, 5, 3])
+    counted = torch.arange(6) < lengths[:, None]
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 2).eval()
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's own, on nested tensors
+        layers = capture.torch(encoder, x, src_key_padding_mask=~counted)
+        with pytest.raises(TypeError, match="x is a nested tensor"):
+            jaxsim.cka(torch.nested.nested_tensor([x[0], x[1, :2]]), x)
+    assert {y.shape[:2] for y in layers.values()} == {(3, 6)}
+    expected = encoder.layers[0](x, src_key_padding_mask=~counted)
+    torch.testing.assert_close(layers["layers.0"][counted], expected[counted])
+
+    class Packing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 2)
+
+        def forward(self, x):
+            return self.gru(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))[1][0]
+
+    model = Packing()
+    found = capture.torch(model, x)["gru"]
+    assert found.shape == (3, 6, 2)
+    torch.testing.assert_close(found[counted], model.gru(x.swapaxes(0, 1))[0].swapaxes(0, 1)[counted])
+
+
+@pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout(), nn.GRU(4, 4, 2, dropout=0.1)], ids=repr)
+def test_train_mode(layer):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0), layer)
+    with pytest.warns(UserWarning, match=r"train mode.*\('2'\). Call model.eval"):
+        capture.torch(model.train(), torch.randn(5, 4))
+    assert len(capture.torch(model.eval(), torch.randn(5, 4))) == 3
+
+
+def test_a_shared_module_by_its_second_name():
+    model, inputs = configured("T5")
+    layers = capture.torch(model, **inputs, layers=["decoder.embed_tokens"])
+    torch.testing.assert_close(dict(layers), {"decoder.embed_tokens": model.shared(inputs["decoder_input_ids"])})
+
+    class Side(nn.Module):
+        def __init__(self, shared):
+            super().__init__()
+            self.embed = shared
+
+        def forward(self, x):
+            return self.embed(x)
+
+    shared, x = nn.Linear(4, 4), torch.randn(5, 4)
+    model = nn.Sequential(Side(shared), Side(shared))
+    torch.testing.assert_close(capture.torch(model, x, layers="1.embed")["1.embed"], model(x))
+    model = nn.Sequential(shared, shared, shared)
+    assert list(capture.torch(model, x)) == ["0", "0#2", "0#3"]
+    torch.testing.assert_close(capture.torch(model, x, layers="1")["1"], model[:2](x))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+def test_a_loss_for_torch_equals_jaxs(dtype):
+    x, y, z = (layer.reshape(10, 4, -1) for layer in related(40, (5, 6, 7)))
+    mask, kind = np.arange(4) <= np.arange(10)[:, None], jnp.bfloat16 if dtype == "bfloat16" else np.float32
+    u, v, w = (torch.tensor(layer).to(getattr(torch, dtype)) for layer in (x, y, z))
+    loss = partial(objectives.alignment_loss, measure="nbs", reduce="tokens", weights=[1, 3])
+    value = objectives.for_torch(loss)(
+        {"u": u.requires_grad_(), "a": v.requires_grad_()}, (w, u), mask=torch.tensor(mask).long()
+    )
+    (2 * value).backward()
+
+    f = lambda x, y: loss([x, y], [z.astype(kind), x], mask=mask)  # noqa: E731
+    expected, gradients = jax.value_and_grad(f, (0, 1))(x.astype(kind), y.astype(kind))
+    assert value.item() == expected and value.shape == ()
+    for tensor, gradient in zip((u, v), gradients, strict=True):
+        assert tensor.grad.dtype == tensor.dtype and np.array_equal(tensor.grad.float(), 2 * gradient)
+
+
+def test_a_loss_that_would_train_nothing_says_so():
+    x, y = map(torch.tensor, related(40, (5, 6)))
+    loss, student = objectives.for_torch(objectives.cka_loss), x.clone().requires_grad_()
+    for plain in (partial(objectives.cka_loss, student, y), partial(objectives.redundancy_loss, [student, y])):
+        with pytest.warns(UserWarning, match="for_torch"):
+            plain()
+    with pytest.warns(UserWarning, match="trains nothing"):
+        loss(x, y)
+    with torch.no_grad():
+        close(loss(student.T.contiguous().T, y), 1 - reference.cka(x.numpy(), y.numpy()))
+    with pytest.raises(RuntimeError):
+        torch.autograd.grad(loss(student, y), student, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_files(tmp_path, zipped):
+    x, path = torch.randn(6, 4), tmp_path / "run.pt"
+    saved = {"embed": x.clone().requires_grad_(), "blocks": (x.bfloat16(), x.T.T), "labels": list("ababab"), "step": 3}
+    torch.save(saved, path, _use_new_zipfile_serialization=zipped)
+    found = jaxsim.io.load(path)
+    assert list(found) == ["embed", "blocks/0", "blocks/1", "labels"] and found["blocks/0"].dtype == "bfloat16"
+    assert np.array_equal(found["embed"], x) and np.array_equal(found["blocks/0"], x.bfloat16().float())
+    torch.save(x, tmp_path / "one.PTH")
+    assert list(jaxsim.io.load(tmp_path / "one.PTH")) == ["one"]
+    whole = path.read_bytes()
+    for content in (b"", whole[:20], whole[:-30], b"label\n"):
+        (tmp_path / "cut.pt").write_bytes(content)
+        with pytest.raises(ValueError, match="Cannot read .*cut.pt"):
+            jaxsim.io.load(tmp_path / "cut.pt")
+
+
+def test_no_code_in_a_file_is_run(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    torch.save({"x": Touch()}, tmp_path / "run.pt")
+    with pytest.raises(ValueError, match="could run code"):
+        jaxsim.io.load(tmp_path / "run.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_shuffled_loader_stays_aligned(tmp_path):
+    x = torch.randn(50, 4)
+    loader = torch.utils.data.DataLoader(list(zip(x, range(50), strict=True)), 16, shuffle=True)
+    halves, numbers = capture.collect(loader, lambda b: {"x": b[0].bfloat16()}, lambda b: b[1], directory=tmp_path)
+    assert halves["x"].dtype == "bfloat16" and np.array_equal(halves["x"], x[numbers.tolist()].bfloat16().float())
