@@ -1,10 +1,10 @@
-"""False-positive rates and interval coverage by seeded simulation: `python -m benchmarks.calibration`."""
+"""False-positive rates, coverage and standard errors by seeded simulation: `python -m benchmarks.calibration`."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim import stats
+from jaxsim import pairwise, stats
 
 
 def over_trials(trial, trials):
@@ -57,6 +57,26 @@ def coverage(similarity, trials, samples=128, width=16, design="rows"):
     return np.mean(over_trials(trial, trials))
 
 
+def error_over_spread(measure, similarity, trials, samples=128, width=16, design="rows"):
+    """The median standard error of 30 draws, over the standard deviation of the score over all draws."""
+
+    def draw(key):
+        if design == "tokens":
+            x, noise = (sequences(k, samples, 4, width) for k in jax.random.split(key))
+        else:
+            x, noise = jax.random.normal(key, (2, samples, width))
+        spikes = 100 * (jax.random.uniform(jax.random.fold_in(key, 1), x.shape[:-1]) < 1 / 128)
+        layers = x, similarity**0.5 * x + (1 - similarity) ** 0.5 * noise
+        return [[z.at[..., 0].add(spikes * (design == "dominant samples"))] for z in layers]
+
+    options = dict(measure=measure, reduce="tokens")
+    values = over_trials(lambda key: pairwise(*draw(key), **options).values, trials)
+    errors = over_trials(
+        lambda key: stats.pairwise_standard_error(*draw(key), key=jax.random.fold_in(key, 2), **options).values, 30
+    )
+    return np.median(errors) / values.std()
+
+
 if __name__ == "__main__":
     for design in ("rows", "tokens", "padded tokens", "family-wise"):
         rates = {measure: false_positives(design, 2000, measure) for measure in ("cka", "debiased_cka", "nbs")}
@@ -70,3 +90,14 @@ if __name__ == "__main__":
         (128, 16, "tokens"),
     ]:
         print(f"coverage, {case}:", ", ".join(f"{coverage(s, 1000, *case):.1%} at {s}" for s in (0, 0.5, 0.9)))
+    for case in [
+        (128, 16, "rows"),
+        (512, 16, "rows"),
+        (128, 256, "rows"),
+        (64, 16, "tokens"),
+        (128, 16, "dominant samples"),
+    ]:
+        for measure in ("cka", "nbs", "cca", "rsa", "mutual_knn"):
+            if measure != "cca" or case[1] < case[0] / 2:  # or it is 1 for any data
+                ratios = (f"{error_over_spread(measure, s, 400, *case):.2f} at {s}" for s in (0, 0.5, 0.9))
+                print(f"standard error over spread, {measure}, {case}:", ", ".join(ratios), flush=True)

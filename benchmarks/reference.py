@@ -1,8 +1,10 @@
-"""Plain float64 NumPy versions of the definitions. They share no code with the library."""
+"""Plain float64 NumPy and SciPy versions of the definitions. They share no code with the library."""
 
 import itertools
 
 import numpy as np
+from scipy.spatial.distance import pdist, squareform
+from scipy.stats import rankdata
 
 
 def center(x):
@@ -92,6 +94,45 @@ def cca(x, y, power=1):
     return np.mean(np.linalg.svd(basis(x).T @ basis(y), compute_uv=False) ** power)
 
 
+def svcca(x, y, variance=0.99):
+    def leading(z):
+        u, s, _ = np.linalg.svd(center(z), full_matrices=False)
+        return u[:, : np.searchsorted(np.cumsum(s**2) / np.sum(s**2), variance) + 1]
+
+    return cca(leading(x), leading(y))
+
+
+def pwcca(x, y):
+    u = basis(x)
+    p, rho, _ = np.linalg.svd(u.T @ basis(y), full_matrices=False)
+    return np.average(rho, weights=np.abs((u @ p).T @ center(x)).sum(axis=1))
+
+
+def partly_white(x, ridge):
+    u, s, _ = np.linalg.svd(center(x), full_matrices=False)
+    e = s**2 / np.sum(s**2)
+    return u * np.sqrt(e / (e + ridge))
+
+
+def ridge_cca(x, y, ridge=1e-3):
+    return nbs(partly_white(x, ridge), partly_white(y, ridge))
+
+
+def gulp(x, y, ridge=1e-2):
+    return np.linalg.norm(gram(partly_white(x, ridge)) - gram(partly_white(y, ridge)))
+
+
+def rsa(x, y, distance="correlation", compare="spearman"):
+    u, v = (pdist(np.asarray(z, np.float64), distance) for z in (x, y))
+    if compare == "spearman":  # without the last digits, so that equal distances tie
+        u, v = (rankdata(np.round(z / z.max(), 12)) for z in (u, v))
+    return cosine(u, v) if compare == "cosine" else cosine(u - u.mean(), v - v.mean())
+
+
+def distance_correlation(x, y):
+    return np.sqrt(cosine(*(center(center(squareform(pdist(center(z)))).T) for z in (x, y))))
+
+
 def linear_r2(x, y):
     x, y = center(x), center(y)
     return 1 - np.sum((y - x @ np.linalg.lstsq(x, y, rcond=1e-6)[0]) ** 2) / np.sum(y**2)
@@ -104,6 +145,22 @@ def neighbours(z, k):
 
 def mutual_knn(x, y, k=10):
     return np.mean([len(set(p) & set(q)) for p, q in zip(neighbours(x, k), neighbours(y, k), strict=True)]) / k
+
+
+def jaccard_knn(x, y, k=10):
+    both = zip(map(set, neighbours(x, k)), map(set, neighbours(y, k)), strict=True)
+    return np.mean([len(p & q) / len(p | q) for p, q in both])
+
+
+def cknna(x, y, k=10):
+    def h(a, b):
+        return np.sum(a * b.T) + a.sum() * b.sum() / ((n - 1) * (n - 2)) - 2 * a.sum(0) @ b.sum(1) / (n - 2)
+
+    n, p, q = len(x), 1 - cosine_distances(x), 1 - cosine_distances(y)
+    near_x, near_y = np.zeros((2, n, n))
+    near_x[np.arange(n)[:, None], neighbours(x, k)] = near_y[np.arange(n)[:, None], neighbours(y, k)] = 1
+    both = near_x * near_y
+    return h(both * p, both * q) / np.sqrt(h(near_x * p, near_x * p) * h(near_y * q, near_y * q))
 
 
 def nbs_gradient(x, y):

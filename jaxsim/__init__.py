@@ -8,11 +8,14 @@ from jaxsim._analysis.labels.profile import Profile, profile
 from jaxsim._analysis.sets import adjacent, paired, pairwise
 from jaxsim._measures.bounds import Envelope
 from jaxsim._measures.bures import nbs, procrustes_distance, shape_distance
-from jaxsim._measures.cca import cca, linear_r2
+from jaxsim._measures.cca import cca, linear_r2, pwcca, svcca
 from jaxsim._measures.cka import cka, cka_chance
+from jaxsim._measures.dcor import distance_correlation
 from jaxsim._measures.debiased import debiased_cka
-from jaxsim._measures.knn import mutual_knn
+from jaxsim._measures.knn import cknna, jaccard_knn, mutual_knn
 from jaxsim._measures.rbf import rbf_cka
+from jaxsim._measures.ridge import gulp, ridge_cca
+from jaxsim._measures.rsa import rsa
 from jaxsim._measures.sqrt_cka import sqrt_cka
 from jaxsim._pool import pool
 from jaxsim._results import LayerMatrix, LayerSeries
@@ -29,13 +32,17 @@ __all__ = [
     "cca",
     "cka",
     "cka_chance",
+    "cknna",
     "cosine_separation",
     "debiased_cka",
     "discrepancy",
+    "distance_correlation",
     "envelope",
     "fisher_ratio",
     "gram",
+    "gulp",
     "io",
+    "jaccard_knn",
     "label_entropy",
     "label_order",
     "linear_r2",
@@ -49,9 +56,13 @@ __all__ = [
     "pool",
     "procrustes_distance",
     "profile",
+    "pwcca",
     "rbf_cka",
+    "ridge_cca",
+    "rsa",
     "shape_distance",
     "sqrt_cka",
     "stats",
     "streaming",
+    "svcca",
 ]

@@ -35,8 +35,9 @@ def for_torch(loss: Callable[..., Any]) -> Callable[..., Any]:
             return _to_torch(value).to(device, copy=True)
 
         @staticmethod
-        @torch.autograd.function.once_differentiable
         def backward(ctx: Any, weight: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+            if torch.is_grad_enabled():
+                raise NotImplementedError("A loss from for_torch has first derivatives only: leave out create_graph.")
             return None, None, *(weight.to(g.device) * g for g in ctx.saved_tensors)
 
     @functools.wraps(loss)

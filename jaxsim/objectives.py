@@ -161,24 +161,25 @@ def redundancy_loss(
     warn_if_detaching(layers)
     pairs = tuple((i, j) for j in range(len(only.names)) for i in range(j))
     pairs += () if chosen.symmetric else tuple((j, i) for i, j in pairs)
-    task = Task(pairs, check_limit(memory_limit), axis_name, undefined=0.0 if chosen.distance else 1.0)
+    task = Task(pairs, check_limit(memory_limit), axis_name, undefined=0.0 if chosen.is_distance else 1.0)
     rows = mask, reduce, feature_axis
     mean = on_inputs(lambda inputs: scores(inputs, chosen, task), chosen, sets, *rows, axis_name=axis_name).mean()
-    return -mean if chosen.distance else mean
+    return -mean if chosen.is_distance else mean
 
 
 def _trainable(measure: Any, options: dict[str, Any]) -> Measure:
     chosen = resolve(measure, options)
     if not chosen.derivatives:
         raise ValueError(
-            f"{chosen.name} has no gradient, so it cannot be a loss. Use {names(lambda m: m.derivatives)}."
+            f"{chosen.name} has no gradient, so it cannot be a loss. Use {names(lambda m: m.derivatives)}, or rsa "
+            "with compare='pearson'."
         )
     return chosen
 
 
 def _unlike(measure: Measure) -> float:
     """The score of an undefined pair in a loss that rewards likeness, such that collapse gains nothing."""
-    return measure.range[1] if measure.distance and measure.range[1] < math.inf else 0.0
+    return measure.range[1] if measure.is_distance and measure.range[1] < math.inf else 0.0
 
 
 def _one_pair(student: Any, teacher: Any, measure: Measure, axis_name: Hashable | None, *rows: Any) -> Scalar:
@@ -190,7 +191,7 @@ def _one_pair(student: Any, teacher: Any, measure: Measure, axis_name: Hashable 
 @partial(jax.jit, static_argnums=2)
 def _loss(inputs: Inputs, measure: Measure, task: Task, weights: Array | None) -> Scalar:
     values = scores(inputs, measure, task)
-    losses = values if measure.distance else 1 - values
+    losses = values if measure.is_distance else 1 - values
     if weights is None:
         return losses.mean()
     weights = weights.astype(losses.dtype)

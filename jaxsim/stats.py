@@ -1,8 +1,9 @@
-"""Whether a score means anything: permutation tests, intervals and influence.
+"""Whether a score means anything: permutation tests, standard errors, intervals and influence.
 
-With `reduce="tokens"`, whole sequences are permuted or left out, since their tokens are not independent.
+With `reduce="tokens"`, whole sequences are permuted, dealt or left out, since their tokens are not independent.
 """
 
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
@@ -19,6 +20,9 @@ from jaxsim._analysis.permutation import (
     permuted_scores,
     summarise,
 )
+from jaxsim._analysis.resampling import keys_for, standard_errors
+from jaxsim._analysis.sets import any_measure
+from jaxsim._engine import Task
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.checks import checked_inputs, pair_inputs
 from jaxsim._inputs.layers import Layers, layer_sets, one_layer
@@ -26,7 +30,7 @@ from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import check_limit
 from jaxsim._measures.base import Measure
 from jaxsim._measures.guards import on_checked
-from jaxsim._measures.registry import resolve
+from jaxsim._results import LayerMatrix
 from jaxsim._warn import warn
 
 __all__ = [
@@ -36,6 +40,7 @@ __all__ = [
     "influence",
     "interval",
     "pairwise_permutation_test",
+    "pairwise_standard_error",
     "permutation_test",
 ]
 
@@ -53,20 +58,21 @@ def permutation_test(
     feature_axis: int = -1,
     **measure_options: Any,
 ) -> PermutationTest:
-    """Test whether `x` and `y` are more alike than with the rows of `y` shuffled, by any built-in measure.
+    """Test whether `x` and `y` are more alike than with the rows of `y` shuffled.
 
     The p-value is at least 1 / (permutations + 1), and NaN where the score is. Padded sequences change places
     only with sequences of the same mask, which keeps the test exact. The layers are prepared once, so a
-    permutation costs about n² for CKA, one solve for NBS, and one search for a neighbour measure.
+    permutation costs about n² for CKA, one solve for NBS, and one search for a neighbour measure. `measure` may
+    be your own function, as in `pairwise`: larger must mean more alike, and `calibrated` takes 1 as the top.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(permutation_test(x, x[:, :4], key=jax.random.key(0), permutations=99).p_value), 3)
     0.01
     """
-    chosen = resolve(measure, measure_options)
+    chosen = any_measure(measure, measure_options)
     sets = [one_layer(x, "x"), one_layer(y, "y")]
     scores = _permuted(sets, chosen, key, permutations, memory_limit, mask, reduce, feature_axis)
-    return PermutationTest(*(field[0, 0] for field in summarise(scores, chosen.distance)[:5]))
+    return PermutationTest(*(field[0, 0] for field in summarise(scores, chosen.is_distance)[:5]))
 
 
 def pairwise_permutation_test(
@@ -92,9 +98,43 @@ def pairwise_permutation_test(
     >>> test.adjusted_p_value < 0.01
     Array([[ True, False]], dtype=bool)
     """
-    sets, chosen = layer_sets(layer_axis, a=a, b=a if b is None else b), resolve(measure, measure_options)
+    sets, chosen = layer_sets(layer_axis, a=a, b=a if b is None else b), any_measure(measure, measure_options)
     scores = _permuted(sets, chosen, key, permutations, memory_limit, mask, reduce, feature_axis)
     return pairwise_test(scores, chosen, sets[0].names, sets[1].names)
+
+
+def pairwise_standard_error(
+    a: Any,
+    b: Any = None,
+    *,
+    key: chex.PRNGKey,
+    measure: Any = "cka",
+    repeats: int = 20,
+    memory_limit: int | None = None,
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+    layer_axis: int | None = None,
+    **measure_options: Any,
+) -> LayerMatrix:
+    """How far each score of `pairwise` would move with fresh samples: its standard deviation. It does not show bias.
+
+    The samples are split in two at random, `repeats` times, and the halves' scores compared; the result is itself
+    uncertain by about 1 / √(2 · repeats). It takes any measure, or your own function. NaN where a half's score is.
+    Costs 2 · `repeats` calls of `pairwise` on a copy of half the samples.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> error = pairwise_standard_error([x], [x[:, :4]], key=jax.random.key(0))
+    >>> bool(0.005 < error.values[0, 0] < 0.05)
+    True
+    """
+    sets, chosen = layer_sets(layer_axis, a=a, b=None if b is a else b), any_measure(measure, measure_options)
+    inputs, keys = checked_inputs(sets, mask, reduce, feature_axis), keys_for(key, repeats, "repeats")
+    if inputs.sequences < 2:
+        raise ValueError(f"A standard error splits the samples in two, but {sets[0].describe(0)} has only one.")
+    errors = partial(standard_errors, measure=chosen, keys=keys, task=Task(None, check_limit(memory_limit)))
+    values = on_checked(errors, chosen, sets, inputs, share=0.5)
+    return LayerMatrix(values, sets[0].names, sets[-1].names, chosen.name)
 
 
 def interval(

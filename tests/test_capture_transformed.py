@@ -128,6 +128,9 @@ def test_a_vmap_over_the_samples_stays_one_layer():
     model = Net(lambda x: each(name="each")(x)[0])
     found = jax.eval_shape(lambda: capture.linen(model, model.init(KEY, X), X, layers=Block))
     assert {name: x.shape for name, x in found.items()} == {"each": (6, 4)}
+    model, x = Net(scanned(Block, variable_axes={"params": 0})), normal(6, 3)  # as many features as steps
+    each = jax.vmap(lambda x: capture.linen(model, model.init(KEY, x), x, layers=capture.blocks))
+    assert list(jax.eval_shape(each, x)) == STEPS
 
 
 def test_a_layer_without_the_batch_first_is_named():
@@ -188,7 +191,7 @@ def test_nnx(nnx, remat):
 
 def test_nnx_under_a_plain_scan_is_named(nnx):
     model = nnx_model(nnx, lambda blocks, x: jax.lax.scan(lambda x, block: (block(x), None), x, blocks)[0])
-    with pytest.warns(UserWarning, match="Left out, .*: 'blocks'. .*nnx.scan"):
+    with pytest.warns(UserWarning, match="Left out, .*: 'blocks'. .*nnx.Intermediate"):
         assert list(capture.nnx(model, X)) == ["embed"]
     with pytest.raises(ValueError, match="No output of 'blocks' was seen"):
         capture.nnx(model, X, layers=capture.blocks)

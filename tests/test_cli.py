@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related
+from data import close, normal, related, slow
 from safetensors.numpy import save_file
 
 import jaxsim
@@ -178,6 +178,9 @@ def test_arrays_of_the_file_as_labels_and_mask(capsys):
     close(record["values"][0][1], reference.cka(Y[mask], X[mask]))
     assert run("compare all.npz --mask attention_mask")["rows"] == ["y", "x", "labels"]
     assert "whole numbers in 'labels'" in capsys.readouterr().err
+    np.savez("other.npz", y=Y, attention_mask=~mask)
+    assert main(["compare", "all.npz", "other.npz", "--mask", "attention_mask"]) == 1
+    assert "'attention_mask' differs between all.npz and other.npz" in capsys.readouterr().err
     assert main(["profile", "all.npz", "--labels", "lables"]) == 1
     assert "lables: no such file, and no such array in all.npz" in capsys.readouterr().err
 
@@ -190,3 +193,12 @@ def test_a_lost_order_and_a_likely_stack_are_reported(capsys):
     np.save("stack.npy", normal(13, 40, 8))
     assert run("compare stack.npy")["rows"] == ["stack"]
     assert "one layer of 13 samples. If its first axis counts layers, pass --layer-axis 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags, level",
+    [("mutual_knn", "(0.26)"), ("mutual_knn --k 2", "at most 0.0513"), slow("linear_r2 --batch-size 16", "(0.77)")],
+)
+def test_the_chance_level_is_shown_where_a_formula_gives_it(flags, level, capsys):
+    assert run(f"compare a.npz b.npz --measure {flags}")["chance"][1] == [None, None]
+    assert level in capsys.readouterr().out

@@ -106,3 +106,11 @@ def test_progress_shows_only_when_wanted(capsys):
     assert capsys.readouterr().err == ""
     collect([X], np.array, progress=True)
     assert "1/1" in capsys.readouterr().err
+
+
+def test_a_users_file_in_a_subfolder_stays(tmp_path):
+    collect([X], np.array, np.array, directory=tmp_path)
+    (tmp_path / "0/notes.txt").write_text("mine")
+    _, named = collect([X], np.negative, lambda x: {"x": x, "words": WORDS}, directory=tmp_path)
+    assert (tmp_path / "0/notes.txt").read_text() == "mine" and named["words"].tolist() == WORDS
+    assert list(load(tmp_path / "1")) == ["x", "words"]

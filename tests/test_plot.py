@@ -79,6 +79,8 @@ def test_a_log_has_its_own_steps_and_bands():
     ax = plot.series(log, steps=[100, 400], error=0.5)
     close(ax.lines[2].get_xydata(), [[100, 0], [400, 2]])
     close(ax.collections[2].get_paths()[0].get_extents().extents, [100, -0.5, 400, 2.5])
+    ax = plot.series({"one": log[0]}, error={"one": LayerSeries(np.arange(3), NAMES[::-1], "nbs")})
+    assert {(0, 2), (2, 0)} <= set(map(tuple, ax.collections[0].get_paths()[0].vertices))
     with pytest.raises(ValueError, match="steps needs one number for each"):
         plot.series(log, steps=[1, 2, 3])
 

@@ -7,7 +7,7 @@ from data import close, normal, related
 
 from benchmarks import calibration, reference
 from benchmarks.activations import synthetic
-from jaxsim import stats
+from jaxsim import cka, stats
 from jaxsim._analysis.permutation import shuffled
 
 KEY = jax.random.key(0)
@@ -131,3 +131,40 @@ def test_errors():
         stats.permutation_test(X, Y, key=0)
     with pytest.raises(ValueError, match="level"):
         stats.interval(X, Y, level=95)
+
+
+def own_cka(x, y, mask=None):
+    return cka(x, y, mask=mask)
+
+
+def test_a_standard_error_is_that_of_halves_of_whole_counted_sequences():
+    """With two sequences that count there is only one way to deal them."""
+    x, y = (z.reshape(5, 12, -1) for z in related(60, (5, 7)))
+    mask = np.arange(12) < np.array([0, 9, 0, 0, 12])[:, None]
+    halves = [reference.cka(x[i][mask[i]], y[i][mask[i]]) for i in (1, 4)]
+    for measure in ("cka", own_cka):
+        options = dict(key=jax.random.key(0), measure=measure, repeats=3, mask=mask, reduce="tokens")
+        error = stats.pairwise_standard_error({"x": np.where(mask[..., None], x, np.nan)}, {"y": y}, **options)
+        close(error, [[abs(halves[0] - halves[1]) / 2]])
+    assert (error.rows, error.columns, error.measure) == (("x",), ("y",), "own_cka")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("measure", ["cka", "mutual_knn"])
+def test_a_standard_error_is_near_the_spread_over_fresh_draws(measure):
+    assert 1 / 1.5 < calibration.error_over_spread(measure, 0.5, 200) < 1.5
+
+
+def test_a_half_that_would_saturate_warns():
+    with pytest.warns(UserWarning, match="too wide for 20 samples"):
+        jax.eval_shape(
+            lambda: stats.pairwise_standard_error(related(40, (25, 3)), key=jax.random.key(0), measure="cca")
+        )
+
+
+def test_a_users_function_in_a_permutation_test():
+    (x, y), options = related(30, (5, 7)), dict(key=jax.random.key(0), permutations=19, mask=np.arange(30) > 3)
+    close(stats.permutation_test(x, y, measure=own_cka, **options), stats.permutation_test(x, y, **options), 2e-6)
+    for untraceable in (reference.cka, lambda x, y: x.sum() if x.sum() > 0 else y.sum(), lambda x, y: x[x > 0].sum()):
+        with pytest.raises(TypeError, match="JAX cannot trace the measure .* jax.numpy"):
+            stats.permutation_test(x, y, key=jax.random.key(0), measure=untraceable)

@@ -91,6 +91,8 @@ def test_containers_of_blocks_are_opened():
         [Residual, model.fc],
     ):
         assert list(capture.torch(model, x, layers=layers)) == ["layer1.0", "layer2.0", "layer2.1", "fc"]
+    hybrid = nn.Sequential(Residual(), type("Other", (Residual,), {})(), Residual(), nn.Linear(4, 2))
+    assert list(capture.torch(hybrid, x, layers=capture.blocks)) == ["0", "1", "2"]
     plain = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.ReLU()) for _ in range(2)), nn.Linear(4, 2))
     assert list(capture.torch(plain, x, layers=capture.blocks)) == ["0", "1"]
 
@@ -110,10 +112,13 @@ def test_a_compiled_model_that_has_run():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_runs_no_hooks_is_named():
     net, x = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, batch_first=True)), torch.randn(5, 3, 4)
-    with pytest.warns(UserWarning, match="did not call .*'1.self_attn.out_proj'"):
+    with pytest.warns(UserWarning, match="Left out: '1.self_attn.out_proj'. .*did not call"):
         capture.torch(net.eval(), x, layers=nn.Linear)
     with pytest.raises(ValueError, match="TorchScript runs no hooks"):
         capture.torch(torch.jit.trace(net[:1], x), x)
+    mixed = nn.Sequential(nn.Linear(4, 4), torch.jit.trace(nn.Linear(4, 4), x), nn.Module())
+    mixed[2].forward = torch.tanh
+    assert list(capture.torch(mixed, x, layers=["0", "2"])) == ["0", "2"]
 
 
 @pytest.mark.parametrize("tokens", [3, 5])
@@ -181,7 +186,8 @@ def test_a_shared_module_by_its_second_name():
     model = nn.Sequential(Side(shared), Side(shared))
     torch.testing.assert_close(capture.torch(model, x, layers="1.embed")["1.embed"], model(x))
     model = nn.Sequential(shared, shared, shared)
-    assert list(capture.torch(model, x)) == ["0", "0#2", "0#3"]
+    assert list(capture.torch(model, x)) == list(capture.torch(model, x, layers=capture.blocks)) == ["0", "0#2", "0#3"]
+    assert list(capture.torch(model, x, layers="?")) == ["0", "1", "2"]
     torch.testing.assert_close(capture.torch(model, x, layers="1")["1"], model[:2](x))
 
 
@@ -213,17 +219,18 @@ def test_a_loss_that_would_train_nothing_says_so():
         loss(x, y)
     with torch.no_grad():
         close(loss(student.T.contiguous().T, y), 1 - reference.cka(x.numpy(), y.numpy()))
-    with pytest.raises(RuntimeError):
-        torch.autograd.grad(loss(student, y), student, create_graph=True)[0].sum().backward()
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        torch.autograd.grad(loss(student, y), student, create_graph=True)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_files(tmp_path, zipped):
     x, path = torch.randn(6, 4), tmp_path / "run.pt"
-    saved = {"embed": x.clone().requires_grad_(), "blocks": (x.bfloat16(), x.T.T), "labels": list("ababab"), "step": 3}
+    saved = {"embed": x.clone().requires_grad_(), "blocks": (x.bfloat16(), None, x), "labels": list("ababab")}
+    saved |= {"step": 3, "settings": {"widths": [4, 4]}, "losses": [saved["embed"].sum()]}
     torch.save(saved, path, _use_new_zipfile_serialization=zipped)
     found = jaxsim.io.load(path)
-    assert list(found) == ["embed", "blocks/0", "blocks/1", "labels"] and found["blocks/0"].dtype == "bfloat16"
+    assert list(found) == ["embed", "blocks/0", "blocks/2", "labels"] and found["blocks/0"].dtype == "bfloat16"
     assert np.array_equal(found["embed"], x) and np.array_equal(found["blocks/0"], x.bfloat16().float())
     torch.save(x, tmp_path / "one.PTH")
     assert list(jaxsim.io.load(tmp_path / "one.PTH")) == ["one"]

@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsim._analysis.resampling import keys_for, taken
 from jaxsim._devices import Devices
-from jaxsim._engine import Comparison, Task, as_matrix, checked, unsharded
+from jaxsim._engine import Comparison, Custom, Task, as_matrix, checked, scores, unsharded
 from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import divide, eps
@@ -57,13 +58,10 @@ class PairwisePermutationTest:
 
 
 def permutation_keys(key: Any, permutations: int, inputs: Inputs) -> Array:
-    if isinstance(permutations, bool) or not isinstance(permutations, int | np.integer) or permutations < 1:
-        raise ValueError(f"permutations must be a positive integer, but is {permutations!r}.")
-    if not hasattr(key, "dtype"):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), but is {key!r}.")
+    keys = keys_for(key, permutations, "permutations")
     if inputs.layout.reduce == "tokens" and not is_traced(inputs.mask):
         _warn_if_few_orders(inputs, permutations)
-    return jax.random.split(key, permutations)
+    return keys
 
 
 def _warn_if_few_orders(inputs: Inputs, permutations: int) -> None:
@@ -94,7 +92,29 @@ def permuted_scores(
     inputs: Inputs, measure: Measure, keys: Array, memory_limit: int | None
 ) -> Float[Array, "1+keys a b"]:
     """The observed scores, then one matrix for each key. All take the same path, so that ties are ties."""
+    if isinstance(measure, Custom):
+        return _from_scratch(inputs, measure, keys, memory_limit)
     return checked(partial(_permuted_scores, inputs, measure, keys, memory_limit))
+
+
+@partial(jax.jit, static_argnums=3)
+def _from_scratch(inputs: Inputs, measure: Measure, keys: Array, memory_limit: int | None) -> Array:
+    def body(inputs: Inputs, measure: Measure, keys: Array) -> Array:
+        rows = inputs.rows(keep_offset=True)
+        keep = rows.counted(Devices()).mask.reshape(inputs.sequences, -1)
+
+        def score(index: Array) -> Array:
+            return scores(taken(rows, None, _order(index, keys, keep)), measure, Task(None, memory_limit))
+
+        return lax.map(score, jnp.arange(len(keys) + 1)).astype(inputs.dtype)
+
+    return unsharded(body, inputs, measure, keys)
+
+
+def _order(index: Array, keys: Array, keep: Bool[Array, "units positions"]) -> Int[Array, " rows"]:
+    """The observed order at 0, and then one for each key."""
+    order = shuffled(keys[jnp.clip(index - 1, 0, len(keys) - 1)], keep)
+    return jnp.where(index > 0, order, jnp.arange(keep.size, dtype=jnp.int32))
 
 
 @partial(jax.jit, static_argnums=(3, 4))
@@ -107,43 +127,40 @@ def _permuted_scores(
         keep, batch = work.counted.mask, work.orders_at_once
         observed = measure.second_look(work, rows) if careful else work.sums()
 
-        def score(draw: tuple[Array, Array]) -> Array:
-            order = shuffled(keys[draw[0]], keep.reshape(inputs.sequences, -1))
-            core = work.sums(jnp.where(draw[1], order, jnp.arange(len(keep), dtype=jnp.int32))).core
-            return measure.score(observed._replace(core=jnp.where(draw[1], core, observed.core) if careful else core))
+        def score(index: Array) -> Array:
+            core = work.sums(_order(index, keys, keep.reshape(inputs.sequences, -1))).core
+            return measure.score(observed._replace(core=jnp.where(index > 0, core, observed.core) if careful else core))
 
         # Whole batches only: a remainder would be compiled a second time.
-        index = np.arange(-(-(len(keys) + 1) // batch) * batch)
-        scores = lax.map(
-            score, (np.clip(index - 1, 0, len(keys) - 1), index > 0), batch_size=batch if batch > 1 else None
-        )
-        return as_matrix(scores[: len(keys) + 1], rows.sizes), measure.doubts(observed, rows.hardware)
+        indices = jnp.arange(-(-(len(keys) + 1) // batch) * batch)
+        found = lax.map(score, indices, batch_size=batch if batch > 1 else None)
+        return as_matrix(found[: len(keys) + 1], rows.sizes), measure.doubts(observed, rows.hardware)
 
     return unsharded(body, inputs, measure, keys)
 
 
 @partial(jax.jit, static_argnums=1)
-def summarise(scores: Float[Array, "1+permutations a b"], distance: bool) -> tuple[Float[Array, "a b"], ...]:
+def summarise(draws: Float[Array, "1+permutations a b"], distance: bool) -> tuple[Float[Array, "a b"], ...]:
     """The fields of `PairwisePermutationTest`."""
-    alike = -scores if distance else scores
-    slack = 8 * eps(scores) * jnp.abs(scores).max(axis=0)  # scores that differ by rounding are ties
+    alike = -draws if distance else draws
+    slack = 8 * eps(draws) * jnp.abs(draws).max(axis=0)  # scores that differ by rounding are ties
     # Standardising over all draws, the observed one too, keeps them exchangeable, and so the test exact.
-    unit = jnp.abs(scores).max(axis=0, keepdims=True)
+    unit = jnp.abs(draws).max(axis=0, keepdims=True)
     centred = divide(alike - alike.mean(axis=0, keepdims=True), unit)
     spread = jnp.sqrt(jnp.mean(centred**2, axis=0, keepdims=True))
-    z = jnp.where(spread > 8 * eps(scores), divide(centred, spread), 0)
-    p = jnp.mean(alike >= (alike[0] - slack)[None], axis=0, dtype=scores.dtype)
-    adjusted = jnp.mean(z.max(axis=(1, 2), keepdims=True) >= z[:1], axis=0, dtype=scores.dtype)
+    z = jnp.where(spread > 8 * eps(draws), divide(centred, spread), 0)
+    p = jnp.mean(alike >= (alike[0] - slack)[None], axis=0, dtype=draws.dtype)
+    adjusted = jnp.mean(z.max(axis=(1, 2), keepdims=True) >= z[:1], axis=0, dtype=draws.dtype)
     threshold = jnp.quantile(alike[1:], 0.95, axis=0)
     excess = jnp.where(alike[0] - threshold > slack, alike[0] - threshold, 0)
     calibrated = jnp.minimum(divide(excess, (0 if distance else 1) - threshold), 1)
-    null_std = divide(scores[1:], unit).std(axis=0) * unit[0]
-    fields = scores[0], scores[1:].mean(axis=0), null_std, p, calibrated, jnp.maximum(adjusted, p)
-    return tuple(jnp.where(jnp.isnan(scores[0]), jnp.nan, field) for field in fields)
+    null_std = divide(draws[1:], unit).std(axis=0) * unit[0]
+    fields = draws[0], draws[1:].mean(axis=0), null_std, p, calibrated, jnp.maximum(adjusted, p)
+    return tuple(jnp.where(jnp.isnan(draws[0]), jnp.nan, field) for field in fields)
 
 
 def pairwise_test(
-    scores: Array, measure: Measure, rows: tuple[str, ...], columns: tuple[str, ...]
+    draws: Array, measure: Measure, rows: tuple[str, ...], columns: tuple[str, ...]
 ) -> PairwisePermutationTest:
-    value, mean, std, p, calibrated, adjusted = summarise(scores, measure.distance)
+    value, mean, std, p, calibrated, adjusted = summarise(draws, measure.is_distance)
     return PairwisePermutationTest(value, mean, std, p, calibrated, adjusted, rows, columns, measure.name)

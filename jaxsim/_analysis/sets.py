@@ -1,16 +1,16 @@
 """Measures over sets of layers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from jaxtyping import Array
 
-from jaxsim._engine import Indices, Task, custom_scores, scores
-from jaxsim._inputs.checks import gather_inputs
+from jaxsim._engine import Custom, Indices, Task, scores
 from jaxsim._inputs.layers import Layers, layer_sets, warn_if_guessed
 from jaxsim._inputs.pairs import matched
 from jaxsim._inputs.rows import Reduce
 from jaxsim._limits import check_limit
+from jaxsim._measures.base import Measure
 from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import builtin_name, resolve
 from jaxsim._results import LayerMatrix, LayerSeries
@@ -107,9 +107,10 @@ def adjacent(
 def _scores(
     sets: list[Layers], pairs: Indices | None, measure: Any, options: dict[str, Any], limit: Any, rows: tuple
 ) -> tuple[Array, str]:
-    task, name = Task(pairs, check_limit(limit)), builtin_name(measure)
-    if name is None:
-        values = custom_scores(gather_inputs(sets, *rows, shift=False), measure, options, task)
-        return values, getattr(measure, "__name__", "custom")
-    chosen = resolve(name, options)
-    return on_inputs(lambda inputs: scores(inputs, chosen, task), chosen, sets, *rows), name
+    task, chosen = Task(pairs, check_limit(limit)), any_measure(measure, options)
+    return on_inputs(lambda inputs: scores(inputs, chosen, task), chosen, sets, *rows), chosen.name
+
+
+def any_measure(measure: MeasureLike, options: dict[str, Any]) -> Measure:
+    """A built-in measure, or a user's function."""
+    return resolve(measure, options) if builtin_name(measure) else Custom.of(cast(Any, measure), options)

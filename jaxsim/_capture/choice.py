@@ -21,11 +21,16 @@ class Tree:
     modules: dict[str, Any] = field(default_factory=dict)
     hidden: Collection[str] = ()
     """Those whose outputs the framework cannot show."""
+    first_names: dict[str, str] = field(default_factory=dict)
+    """For every name, the one under which its module is listed. They differ for a shared module."""
 
     def ancestors(self, name: str) -> Iterator[str]:
         """The outermost first. They need not be modules."""
         parts = name.split(self.separator)
         return (self.separator.join(parts[:end]) for end in range(1, len(parts)))
+
+    def is_container(self, name: str) -> bool:
+        return type(self.modules[name]).__name__ in _CONTAINERS
 
     def outermost(self, names: Collection[str]) -> list[str]:
         return [name for name in names if not any(above in names for above in self.ancestors(name))]
@@ -33,24 +38,31 @@ class Tree:
     @cached_property
     def blocks(self) -> set[str]:
         """Repeated modules that have submodules; in a model that has none of those, any repeated modules."""
-        parents = {above for name in self.modules for above in self.ancestors(name)}
-        families = defaultdict(set)
-        for name, module in self.modules.items():
+        # PyTorch keeps a constraint on a weight as a submodule.
+        modules = {name: module for name, module in self.modules.items() if ".parametrizations." not in name}
+        parents, families = {above for name in modules for above in self.ancestors(name)}, defaultdict(set)
+        for name, module in modules.items():
             if family(name) != name:
                 families[family(name), type(module)].add(name)
         repeated = {key: names for key, names in families.items() if len(names) > 1 or self._listed(min(names))}
         found: set[str] = set()
         # The deepest first: a mere container of blocks, such as a ResNet's "layer1", is no block itself.
-        for (_, kind), names in sorted(repeated.items(), key=lambda item: -item[0][0].count(self.separator)):
-            if not (kind.__name__ in _CONTAINERS and any(a in names for n in found for a in self.ancestors(n))):
-                found |= names & parents
+        for (pattern, _), names in sorted(repeated.items(), key=lambda item: -item[0][0].count(self.separator)):
+            if not (self.is_container(min(names)) and any(a in names for n in found for a in self.ancestors(n))):
+                # One of another class between two blocks is a block too.
+                alike = [name for name in modules if family(name) == pattern]
+                places = [place for place, name in enumerate(alike) if name in names & parents]
+                found |= parents.intersection(alike[places[0] : places[-1] + 1] if places else ())
         found |= parents.intersection(self.outermost(self.hidden))  # it may be a stack of blocks
         return set(self.outermost(found or set().union(*repeated.values())))
 
     def _listed(self, name: str) -> bool:
-        """Whether it is an entry of a plain list, where even a lone module is a block."""
+        """Whether it is an entry of a plain list, where even a lone module is a block; or shared with its siblings."""
         parent, _, last = name.rpartition(self.separator)
-        return bool(parent) and last.isdigit() and parent not in self.modules
+        shared = any(
+            first == name != other and family(other) == family(name) for other, first in self.first_names.items()
+        )
+        return shared or (bool(parent) and last.isdigit() and parent not in self.modules)
 
 
 _ASKING: ContextVar[Tree] = ContextVar("the model whose layers are being chosen")

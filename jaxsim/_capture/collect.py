@@ -1,6 +1,7 @@
 """Activations over many batches, joined along the samples."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.arrays import as_mask, to_host, to_numpy
-from jaxsim._inputs.layers import is_layer_set, named_arrays, ordered
+from jaxsim._inputs.layers import is_flat_list, is_layer_set, named_arrays, ordered
 from jaxsim._inputs.names import listed
 from jaxsim._io import folder
 from jaxsim._progress import naming, progress_bar
+from jaxsim._warn import warn
 
 
 def collect(
@@ -98,8 +100,8 @@ class _Result:
 
     def add(self, value: Any, mask: Any, rows: int | None) -> int | None:
         """`rows` is how many the batch's other layers have. It is returned, once it is known."""
-        labels = isinstance(value, list | tuple) and not any(is_layer_set(x) or np.ndim(x) for x in value)
-        single = labels or not is_layer_set(value)
+        value = _with_label_arrays(value)
+        single = not is_layer_set(value)
         names, arrays = (("values",), (value,)) if single else named_arrays(value, "the reader's result")
         if not self.columns:
             plain = not isinstance(value, Mapping) and names == tuple(map(str, range(len(names))))
@@ -138,6 +140,12 @@ class _Result:
         return self.rebuild([folder.memory_map(place / file) for file in folder.read_index(place)])
 
 
+def _with_label_arrays(value: Any) -> Any:
+    if isinstance(value, Mapping) and any(map(is_flat_list, value.values())):
+        return OrderedDict((key, _with_label_arrays(entry)) for key, entry in value.items())
+    return np.array(value) if is_flat_list(value) else value
+
+
 def _storable(x: Any, what: str) -> np.ndarray:
     values = to_host(x)
     if values.dtype == object and all(isinstance(entry, str) for entry in values.flat):
@@ -153,6 +161,8 @@ def _counted(x: np.ndarray, mask: Any, what: str) -> np.ndarray:
         return x
     if x.shape == mask.shape[:1]:
         return x[np.nonzero(mask)[0]]
+    if x.shape == mask.shape and jnp.issubdtype(x.dtype, jnp.floating):
+        warn(f"{what} has the shape of keep(batch), so it is read as one number a position. Is it pooled already?")
     if x.shape[: mask.ndim] == mask.shape:
         return x[mask]
     if len(x) == mask.size:  # pooled by "tokens" already

@@ -12,8 +12,8 @@ from jaxsim._capture.recorder import Recorder, first_array, with_hidden
 from jaxsim._inputs.arrays import is_traced
 
 _RECIPE = (
-    "Capture the module around it; or use nnx.remat, nnx.scan or nnx.vmap, and pass the module to that as an "
-    "argument whose nnx.Intermediate variables are mapped along an axis."
+    "Capture the module around it; or pass it to NNX's own transformation as an argument, as in "
+    "nnx.remat(lambda block, x: block(x)), and give any nnx.StateAxes the entry nnx.Intermediate: 0."
 )
 
 
@@ -44,6 +44,7 @@ def nnx(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ordered
         def recording(base: type, name: str) -> type:
             def call(self: Any, *args: Any, **kwargs: Any) -> Any:
                 output = base.__call__(self, *args, **kwargs)
+                training.update({name: None} if _varies(self, kwargs) else {})
                 if parcel := recorder.record(name, output):
                     self.jaxsim_outputs.set_value(self.jaxsim_outputs.get_value() | parcel)
                 return output
@@ -60,7 +61,7 @@ def nnx(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ordered
             recorder.receive(own[name].jaxsim_outputs.get_value())
         return recorder
 
-    choice, modules = Choice.of(layers), submodules(model)
+    choice, modules, training = Choice.of(layers), submodules(model), {}
     # A second run starts from the state before the first, and changes nothing.
     start, before, values = nnx.clone(model), copied(args), copied(kwargs.values())
     plain = run(nnx.merge(*nnx.split(model)), args, list(kwargs.values()), ())  # it shares the model's variables
@@ -68,16 +69,18 @@ def nnx(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ordered
         plain, choice, lambda carried: run(nnx.clone(start), copied(before), copied(values), carried)
     )
 
-    (outputs, tree), names = recorder.outputs(), {name: name for name in modules}
-    for paths in nnx.find_duplicates(model, only=nnx.Module) if choice.patterns else ():
+    tree, names = recorder.tree, {name: name for name in modules}
+    for paths in nnx.find_duplicates(model, only=nnx.Module):
         group = list(map(_name, paths))
-        first = next((name for name in group if name in modules), None)
-        inside = [name for name in modules if first and first in (name, *tree.ancestors(name))]
-        names |= {other + name.removeprefix(first or ""): name for other in group for name in inside}
-    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(names, [x.module for x in outputs.values()], tree))
+        for first in modules.keys() & group:
+            inside = [name for name in modules if first in (name, *tree.ancestors(name))]
+            names |= {other + name.removeprefix(first): name for other in group for name in inside}
+    tree.first_names = names
+    finished = [x.module for x in recorder.outputs()[0].values()]
+    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(finished, tree))
     warn_if_samples_are_not_first(found, recorder)
     if not is_traced(jax.tree.leaves(found)):
-        warn_of_training([name for name, module in modules.items() if _varies(module)])
+        warn_of_training(list(training))
     return found
 
 
@@ -85,6 +88,11 @@ def _name(path: tuple) -> str:
     return "/".join(map(str, path))
 
 
-def _varies(module: Any) -> bool:
-    drops = getattr(module, "deterministic", None) is False and getattr(module, "rate", 0) > 0
-    return drops or getattr(module, "use_running_average", None) is False
+def _varies(module: Any, options: dict[str, Any]) -> bool:
+    """Whether this call is random, or depends on the batch. An option of the call overrides the module's own."""
+
+    def is_off(flag: str) -> bool:
+        return (getattr(module, flag, None) if options.get(flag) is None else options[flag]) is False
+
+    drops = any(getattr(module, rate, 0) for rate in ("rate", "dropout_rate")) and is_off("deterministic")
+    return drops or (hasattr(module, "use_running_average") and is_off("use_running_average"))

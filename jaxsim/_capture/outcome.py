@@ -12,6 +12,8 @@ from jaxsim._capture.recorder import Output, Recorder
 from jaxsim._inputs.names import listed, select
 from jaxsim._warn import warn
 
+_UNCALLED = "the model did not call it as module(...), or it returned no array."
+
 
 def chosen_layers(
     recorder: Recorder, choice: Choice, recipe: str, second_names: Mapping[str, Sequence[str]]
@@ -31,15 +33,19 @@ def chosen_layers(
         for call, name in found:
             shown.setdefault(call, []).append(name)
         missing += hidden
-    idle = [name for name in tree.modules if name in tested - {*tree.hidden, *(x.module for x in outputs.values())}]
+    seen = {*tree.hidden, *(x.module for x in outputs.values())}
+    if choice.everything:  # a module whose parts ran was used, though not through its call
+        around = {above for name in seen for above in tree.ancestors(name)} & tree.modules.keys()
+        tested = {name for name in around if not tree.is_container(name)}
+    idle = [name for name in tree.modules if name in tested and name not in seen]
     if not shown:
-        cause = f"it runs under a transformation inside the model. {recipe}" if missing else "it was not called."
+        cause = f"it runs under a transformation inside the model. {recipe}" if missing else _UNCALLED
         raise ValueError(f"No output of {listed(missing or idle) or 'any submodule'} was seen: {cause}")
     if missing:
         names = listed(tree.outermost(dict.fromkeys(missing)))
         warn(f"Left out, because they run under a transformation inside the model: {names}. {recipe}")
     if idle:
-        warn(f"Left out, because the model did not call them, or they returned no array: {listed(idle)}.")
+        warn(f"Left out: {listed(idle)}. For each, {_UNCALLED}")
     return OrderedDict((name, x.array) for call, x in outputs.items() for name in shown.get(call, ()))
 
 
@@ -60,22 +66,25 @@ def _matches(
         for name, calls in second_names.items()
         for i, call in enumerate(calls, 1)
     }
-    return found or [(others[name], name) for name in matching(others, pattern)]
+    taken = {call for call, _ in found}
+    return found + [(others[name], name) for name in matching(others, pattern) if others[name] not in taken]
 
 
 def _explain(pattern: str, outputs: Mapping[str, Output], tree: Tree) -> None:
     if pattern in tree.modules or not outputs:
-        raise ValueError(f"No output of {pattern!r} was seen: it was not called, or returned no array.")
+        inside = f"{pattern}{tree.separator}"
+        remedy = " For the blocks in it, use layers=capture.blocks." * any(n.startswith(inside) for n in tree.modules)
+        raise ValueError(f"No output of {pattern!r} was seen: {_UNCALLED}{remedy}")
     select([*outputs, *tree.hidden], [pattern])
 
 
-def calls_by_name(names: Mapping[str, str], finished: Sequence[str], tree: Tree) -> dict[str, list[str]]:
+def calls_by_name(finished: Sequence[str], tree: Tree) -> dict[str, list[str]]:
     """For each second name of a shared module, the calls that it stands for.
 
-    `names` maps every name to its module's first name, and `finished` lists those as their calls end. A call
-    belongs to the names inside the module that made it; among several such names, the calls are dealt in order.
+    `finished` lists the modules as their calls end. A call belongs to the names inside the module that made it;
+    among several such names, the calls are dealt in order.
     """
-    ran, shared, found = set(finished), {}, {}
+    names, ran, shared, found = tree.first_names, set(finished), {}, {}
     for name, first in names.items():
         shared.setdefault(first, []).append(name)
     for first, group in shared.items():

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxsim._capture.choice import Choice, Tree, family
+from jaxsim._warn import warn
 
 Parcel = dict[str, Any]
 """Outputs on their way out of a transformation, by the numbers of their calls."""
@@ -23,6 +25,8 @@ class _Call:
     """The transformation that it runs under."""
     output: Any
     """None until it has been carried out of a transformation."""
+    mapped: bool = False
+    """Whether that transformation is a vmap."""
     steps: tuple[int, ...] = ()
     """The lengths of the leading axes that scans have stacked it along."""
 
@@ -53,15 +57,21 @@ class Recorder:
         if level == self.level:
             return {}
         self.hidden[name] = None
-        # An empty twin shows afterwards which axes were added.
-        return {str(len(self._calls) - 1): (x, jnp.zeros((0,) * x.ndim))} if name in self.carried else {}
+        if name not in self.carried:
+            return {}
+        self._calls[-1].mapped = _is_mapped(x)
+        return {str(len(self._calls) - 1): (x, jnp.zeros((0,) * x.ndim))}  # the empty twin shows which axes are added
 
     def receive(self, parcel: Parcel) -> None:
         for number, (x, twin) in parcel.items():
             call, axes = self._calls[int(number)], np.flatnonzero(twin.shape).tolist()
             x, samples = jnp.moveaxis(x, axes, range(len(axes))), np.shape(self.input)[:1]
-            if x.shape[len(axes) - 1 : len(axes)] == samples != x.shape[len(axes) :][:1]:
-                axes.pop()  # a vmap over the samples
+            if axes and call.mapped and x.shape[len(axes) - 1 : len(axes)] == samples:
+                axes.pop()  # a vmap over the samples, and not over the members of an ensemble
+                if x.shape[len(axes) + 1 :][:1] == samples:
+                    warn(
+                        f"{call.name!r} runs under a vmap as long as the batch, which is taken to be over the samples."
+                    )
             call.output, call.steps = x, x.shape[: len(axes)]
             self.hidden.pop(call.name, None)
 
@@ -90,6 +100,14 @@ class Recorder:
                 for scan, index in reversed(list(zip(scans, step, strict=True))):
                     name = f"{scan.name}{self.tree.separator}{index}{name[len(scan.name) :]}"
                 yield (*chain(*zip(starts, step, strict=True)), number), name, call, step
+
+
+def _is_mapped(x: Any) -> bool:
+    """A vmap applies its rule at once. Under a scan, any vmap further out applies it only later."""
+    applied, probe = [], jax.custom_batching.custom_vmap(lambda x: x)
+    probe.def_vmap(lambda size, batched, x: applied.append(size) or (x, batched[0]))
+    probe(jax.lax.stop_gradient(x))
+    return bool(applied)
 
 
 def with_hidden(plain: Recorder, choice: Choice, run: Callable[[Collection[str]], Recorder]) -> Recorder:

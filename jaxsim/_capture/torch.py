@@ -26,8 +26,10 @@ def torch(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Order
     choice, recorder = Choice.of(layers), Recorder(".", (args, kwargs))
     is_packed = lambda x: isinstance(x, PackedSequence)  # noqa: E731
     modules, names = _modules(model, keep_wrappers=any(_COMPILED in pattern for pattern in choice.patterns))
-    # A list or dict of modules is never called itself.
-    recorder.tree.modules.update({n: m for n, m in modules.items() if type(m).forward is not torch.nn.Module.forward})
+    # A list or dict of modules has no `forward` of its own, and is never called.
+    has_forward = lambda m: any("forward" in vars(x) for x in (m, *type(m).__mro__) if x is not torch.nn.Module)  # noqa: E731
+    recorder.tree.modules.update({name: module for name, module in modules.items() if has_forward(module)})
+    recorder.tree.first_names = names
     patterns = [pattern.partition("#")[0] for pattern in choice.patterns]
     kept = {names[name] for name in select(list(names), patterns)} | choice.tested(recorder.tree)
     finished, time_first = [], {}
@@ -49,7 +51,7 @@ def torch(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Order
                 hooks.enter_context(module.register_forward_hook(lambda m, _, output, n=name: hook(n, m, output)))
         recorder.returned = first_array(model(*args, **kwargs))
 
-    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(names, finished, recorder.tree))
+    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(finished, recorder.tree))
 
     def is_time_first(name: str, shape: Any) -> bool:
         """Where there are as many positions as samples, only a module that says so, or one around it."""

@@ -13,11 +13,11 @@ from tqdm.auto import tqdm
 from jaxsim import streaming
 from jaxsim._analysis.permutation import PairwisePermutationTest, pairwise_test, permutation_keys, permuted_scores
 from jaxsim._cli.causes import cause_in_array, causes_in_state, report
-from jaxsim._cli.files import read_extra, read_layers, row_options
+from jaxsim._cli.files import read_labels, read_layers, row_options
 from jaxsim._cli.outputs import check_outputs, write_outputs
 from jaxsim._cli.pictures import picture
 from jaxsim._engine import Task, scores
-from jaxsim._hardware import CPU
+from jaxsim._hardware import CPU, hardware_of
 from jaxsim._inputs.checks import checked_inputs, gather_inputs
 from jaxsim._inputs.layers import layer_sets, warn_if_guessed
 from jaxsim._limits import check_limit
@@ -25,7 +25,7 @@ from jaxsim._measures.base import Measure
 from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import all_options, resolve
 from jaxsim._results import LayerMatrix, number, table
-from jaxsim._streaming.scores import estimator_of
+from jaxsim._streaming.scores import estimator_of, stream_scores
 from jaxsim._streaming.state import Spec
 
 _HIGH_CHANCE = 0.1
@@ -38,7 +38,7 @@ def compare(arguments: Namespace) -> None:
     options = {name: value for name in all_options() if (value := getattr(arguments, name)) is not None}
     measure, rows = resolve(arguments.measure, options), row_options(arguments)
     if arguments.labels:
-        read_extra(arguments.labels, "labels", arguments)  # only to refuse a slip in the name
+        read_labels(arguments)  # only to refuse a slip in the name, or samples in two orders
     paths, sets = [arguments.a], [read_layers(arguments.a, arguments.layers, arguments)]
     if arguments.b or arguments.layers_b:
         paths.append(arguments.b or arguments.a)
@@ -46,15 +46,19 @@ def compare(arguments: Namespace) -> None:
     limit, batch = check_limit(arguments.memory_limit), _batch_size(arguments, sets, rows, measure)
     state = _streamed(sets, rows, batch, measure, limit, arguments.seed) if batch else None
 
-    def score(measure: Measure) -> LayerMatrix:
-        if state is not None:
-            return streaming.compute(state, measure=measure.name, **vars(measure))
-        return _scored(sets, rows, measure, limit)
-
-    result = score(measure)
+    if state is None:
+        result = _scored(sets, rows, measure, limit)
+    else:
+        result = streaming.compute(state, measure=measure.name, **vars(measure))
     for names in (result.rows, result.columns):
         warn_if_guessed(names)
-    chance = np.asarray(score(level)) if (level := measure.chance()) else None
+    chance = None
+    if level := measure.chance():
+        if state is None:
+            chance = _scored(sets, rows, level, limit)
+        else:
+            chance = stream_scores(state, level, hardware_of([state.counts]))
+        chance = np.where(np.isnan(result), np.nan, chance)
     test = _tested(sets, rows, measure, arguments) if arguments.permutations else None
     _print(result, chance, test)
     if state is not None and not state.spec.exact:
@@ -145,9 +149,10 @@ def _print(result: LayerMatrix, chance: np.ndarray | None, test: PairwisePermuta
     cells, notes = np.array([list(map(number, row)) for row in np.asarray(result)], object), []
     if chance is not None and np.any(chance > _HIGH_CHANCE):
         cells += np.array([[f" ({level:.2f})" for level in row] for row in chance], object)
-        notes.append(
-            "In brackets: the chance level, which shuffled samples would score. --measure debiased_cka removes it."
-        )
+        remedy = " --measure debiased_cka removes it." * (result.measure == "cka")
+        notes.append(f"In brackets: the chance level, which shuffled samples would score.{remedy}")
+    elif chance is not None and not np.isnan(chance).all():
+        notes.append(f"The chance level, which shuffled samples would score, is at most {number(np.nanmax(chance))}.")
     if test is not None:
         at_chance = np.asarray(test.adjusted_p_value) > _ALPHA
         cells += np.where(at_chance, " ~", "  ").astype(object)

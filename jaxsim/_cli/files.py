@@ -16,28 +16,38 @@ from jaxsim._warn import warn
 from jaxsim.io import load
 
 
-def read_extra(path: Path, role: str, arguments: Namespace) -> np.ndarray:
-    """The mask or the labels: a file's only array or its array of that name, or an array of A or B by its name."""
-    if path.exists():
-        arrays = load(path)
-        if len(arrays) > 1 and role not in arrays:
-            raise ValueError(f"{path} must hold one array, or one named {role!r}, but holds {listed(list(arrays))}.")
-        return arrays[role] if len(arrays) > 1 else next(iter(arrays.values()))
-    for source in filter(None, (arguments.a, getattr(arguments, "b", None))):
-        if path.as_posix() in names_in(source):
-            return load(source, layers=path.as_posix())[path.as_posix()]
-    raise FileNotFoundError(f"{path}: no such file, and no such array in {arguments.a}.")
+def read_extra(role: str, arguments: Namespace) -> np.ndarray:
+    """The mask or the labels: an array of A or B by its name; or a file's only array, or its array named so."""
+    path, name = getattr(arguments, role), getattr(arguments, role).as_posix()
+    sources = [] if path.exists() and not path.is_dir() else filter(None, (arguments.a, getattr(arguments, "b", None)))
+    if found := [load(source, layers=name)[name] for source in sources if name in names_in(source)]:
+        if not np.array_equal(found[0], found[-1]):
+            raise ValueError(
+                f"{name!r} differs between {arguments.a} and {arguments.b}. Both need the same samples in the same "
+                "order, and one mask; for two masks, pool each side first with jaxsim.pool."
+            )
+        return found[0]
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file, and no such array in {arguments.a}.")
+    arrays = load(path)
+    if len(arrays) > 1 and role not in arrays:
+        raise ValueError(f"{path} must hold one array, or one named {role!r}, but holds {listed(list(arrays))}.")
+    return arrays[role] if len(arrays) > 1 else next(iter(arrays.values()))
+
+
+def _name_within(path: Path, role: str, given: Path | None) -> str | None:
+    """What the mask or the labels are called among the arrays of `path`, if they may be there."""
+    if given is None or not given.is_file():
+        return given and given.as_posix()
+    if given.resolve() == path.resolve():
+        return role if len(names_in(path)) > 1 else None
+    return given.stem if given.suffix == ".npy" and given.resolve().parent == path.resolve() else None
 
 
 def read_layers(path: Path, names: list[str] | None, arguments: Namespace) -> Any:
     """A mapping of layers; with a layer axis, a file of one array is a stack, whose layers are numbered."""
-    extras = {
-        role if given.exists() else given.as_posix()
-        for role in ("mask", "labels")
-        if (given := getattr(arguments, role)) and (not given.exists() or given.resolve() == path.resolve())
-    }
-    stored = names_in(path)
-    own = [name for name in stored if name not in extras or len(stored) == 1]
+    stored, extras = names_in(path), {_name_within(path, role, getattr(arguments, role)) for role in ("mask", "labels")}
+    own = [name for name in stored if name not in extras]
     if not own:
         raise ValueError(f"{path} holds no layers beside the mask and the labels.")
     if arguments.layer_axis is not None and len(own) == 1:
@@ -72,7 +82,7 @@ def _warn_of_non_layers(path: Path, layers: dict[str, np.ndarray], arguments: Na
 def read_labels(arguments: Namespace) -> np.ndarray:
     path = arguments.labels
     if path.suffix.lower() in OPENERS or path.is_dir() or not path.exists():
-        return read_extra(path, "labels", arguments)
+        return read_extra("labels", arguments)
     try:
         text = unicodedata.normalize("NFKC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -84,5 +94,5 @@ def read_labels(arguments: Namespace) -> np.ndarray:
 
 
 def row_options(arguments: Namespace) -> dict[str, Any]:
-    mask = arguments.mask and read_extra(arguments.mask, "mask", arguments)
+    mask = arguments.mask and read_extra("mask", arguments)
     return {"mask": mask, "reduce": arguments.reduce, "feature_axis": arguments.feature_axis}

@@ -1,7 +1,7 @@
 """The engine runs a measure over many pairs of layers and many devices. This file is the only door into it."""
 
 from jaxsim._engine.bank import Bank, Side, pick
-from jaxsim._engine.custom import custom_scores, map_layers
+from jaxsim._engine.custom import Custom, map_layers
 from jaxsim._engine.driver import Comparison, known_sums
 from jaxsim._engine.job import Indices, Task, all_pairs, as_matrix
 from jaxsim._engine.layer import Layer
@@ -12,6 +12,7 @@ from jaxsim._engine.storage import buckets_of
 __all__ = [
     "Bank",
     "Comparison",
+    "Custom",
     "Indices",
     "Layer",
     "Side",
@@ -20,7 +21,6 @@ __all__ = [
     "as_matrix",
     "buckets_of",
     "checked",
-    "custom_scores",
     "known_sums",
     "local_rows",
     "map_layers",

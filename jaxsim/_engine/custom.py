@@ -1,8 +1,9 @@
 """Functions that take whole raw layers: a user's own measure of a pair, or a measure of one layer."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,25 +17,53 @@ from jaxsim._engine.storage import buckets_of, parts_in, read
 from jaxsim._inputs.rows import Inputs, Rows
 from jaxsim._limits import allowed, require
 from jaxsim._linalg.basics import loop, pad_to
+from jaxsim._measures.base import Measure
 
 
-def custom_scores(inputs: Inputs, f: Callable[..., Any], options: dict[str, Any], task: Task) -> Float[Array, "..."]:
-    """`scores` for any f(x, y). It need not be symmetric, so a set against itself does both triangles."""
-    arrays = {name: x for name, x in options.items() if isinstance(x, jax.Array | np.ndarray)}
-    static = tuple((name, x) for name, x in options.items() if name not in arrays)
-    for name, x in static:
-        if not isinstance(x, Hashable):
+@dataclass(frozen=True)
+class Custom(Measure):
+    """A user's f(x, y), of which nothing is known: it sees raw layers, need not be symmetric, and is a similarity."""
+
+    f: Callable[..., Any]
+    constants: tuple[tuple[str, Any], ...]
+    arrays: dict[str, Array]
+
+    invariances = set()
+    symmetric = False
+    traced = ("arrays",)
+
+    @staticmethod
+    def of(f: Callable[..., Any], options: dict[str, Any]) -> "Custom":
+        arrays = {name: x for name, x in options.items() if isinstance(x, jax.Array | np.ndarray)}
+        constants = tuple((name, x) for name, x in options.items() if name not in arrays)
+        for name, x in constants:
+            if not isinstance(x, Hashable):
+                raise TypeError(
+                    f"The option {name!r} is a {type(x).__name__}. Pass an array, or a tuple or other constant."
+                )
+        return Custom(f, constants, cast(Any, arrays))
+
+    @property
+    def name(self) -> str:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return getattr(self.f, "__name__", "custom")
+
+    def __call__(self, x: Array, y: Array, keep: Array | None) -> Float[Array, ""]:
+        try:
+            value = self.f(x, y, **dict(self.constants), **self.arrays, **({} if keep is None else {"mask": keep}))
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise TypeError(
-                f"The option {name!r} is a {type(x).__name__}. Pass an array, or a tuple or other constant."
-            )
-    return _scores(inputs, arrays, f, static, task)
+                f"JAX cannot trace the measure {self.name} ({type(error).__name__}). Write it with jax.numpy, without "
+                "float(), Python's if on values, or indexing by a mask; or wrap it in jax.pure_callback."
+            ) from error
+        if jnp.shape(value) != ():
+            raise ValueError(f"measure must return a scalar, but returned shape {jnp.shape(value)}.")
+        return jnp.asarray(value)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _scores(inputs: Inputs, arrays: dict[str, Array], f: Callable[..., Any], static: tuple, task: Task) -> Array:
-    def body(inputs: Inputs, arrays: dict[str, Array]) -> Array:
+@partial(jax.jit, static_argnums=2)
+def custom_scores(inputs: Inputs, f: Custom, task: Task) -> Float[Array, "..."]:
+    def body(inputs: Inputs, f: Custom) -> Array:
         rows = inputs.rows(keep_offset=True)
-        options = {**dict(static), **arrays} | ({} if rows.keep is None else {"mask": rows.keep})
         parts, sizes = (rows.sides[0], rows.sides[-1]), (rows.sizes[0], rows.sizes[-1])
         size = sum(max(x[0].size for x in side) for side in parts) * inputs.dtype.itemsize
         require(size, allowed(task.memory_limit, size), "One pair of layers", "Raise it, or pool the layers.")
@@ -45,17 +74,14 @@ def _scores(inputs: Inputs, arrays: dict[str, Array], f: Callable[..., Any], sta
             def one(pair: Array) -> Array:
                 x = read(parts_in(parts[0], a[p]), pair[0], lambda x: x.astype(inputs.dtype))
                 y = read(parts_in(parts[1], b[q]), pair[1], lambda y: y.astype(inputs.dtype))
-                value = jnp.asarray(f(x, y, **options))
-                if value.shape != ():
-                    raise ValueError(f"measure must return a scalar, but returned shape {value.shape}.")
-                return value
+                return f(x, y, rows.keep)
 
             return loop(one, indices)
 
         result = by_buckets(buckets, a, b, pairs)
         return result if task.pairs else result.reshape(sizes)
 
-    return unsharded(body, inputs, arrays)
+    return unsharded(body, inputs, f)
 
 
 def map_layers(f: Callable[[Float[Array, "samples width"]], Any], rows: Rows) -> Any:

@@ -70,9 +70,13 @@ class Layer:
         layer = self if axes is None else self.mapped(axes)
         return self.devices.sum(layer.cross(layer, self._long_rows))
 
-    def spectrum(self) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+    def spectrum(self) -> tuple[Float[Array, " r"], Float[Array, "d r"]]:
         """From the R of a QR factorisation, which is as accurate as the rows themselves."""
         rows, width = Blocks.of(self.rows.length, self._long_rows), self.columns.length
+
+        if rows.length < width and not self.devices.split:  # only a measure that sees rotation gets so wide a layer
+            _, s, vt = svd(lax.stop_gradient(self.dense()))
+            return s, vt.T
 
         def reduce(*blocks: Array) -> Array:
             tall = jnp.concatenate(blocks)

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
+from jaxsim._engine.custom import Custom, custom_scores
 from jaxsim._engine.driver import Comparison
 from jaxsim._engine.job import Task, as_matrix
 from jaxsim._engine.sharding import local_rows, on_devices
@@ -32,6 +33,8 @@ def score_pair(measure: Measure, x: Any, y: Any, mask: Any, reduce: Reduce, feat
 
 def scores(inputs: Inputs, measure: Measure, task: Task) -> Float[Array, "..."]:
     """The matrix of scores, or one score for each of the task's pairs."""
+    if isinstance(measure, Custom):
+        return custom_scores(inputs, measure, task)
     if not measure.looks_twice:
         return _scores(inputs, measure, task)[0]
 

@@ -44,7 +44,7 @@ class SamplePlan(Plan):
 
     def run(self, job: Job, sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
         summaries = [side.summary(counted.devices) for side in sides]
-        turns = Turns(counted.devices, (summaries, counted.count))
+        turns, kernels = Turns(counted.devices, (summaries, counted.count)), isinstance(self.measure, KernelMeasure)
 
         def each(side: Side, f: Callable[[Layer], Any]) -> Any:
             return side.ordered([turns.each(bank, f) for bank in side.banks])
@@ -68,7 +68,7 @@ class SamplePlan(Plan):
 
         def from_held(order: Order) -> Array:
             x, y = held[0], held[-1]
-            if isinstance(self.measure, KernelMeasure):
+            if kernels:
                 l = layers_last if order is None else layers_last[order[:, None], order[None, :]]
                 return total(matmul(rows_first, l).sum(axis=0))[pairs[:, 0], pairs[:, 1]]
             if order is not None:  # a description may break ties by the order of the rows
@@ -78,8 +78,8 @@ class SamplePlan(Plan):
 
         if self.held:
             held = [each(side, describe) for side in sides]
-            own = [total(jax.vmap(match)(x)) for x in held]
-            if isinstance(self.measure, KernelMeasure):
+            own = [total(jax.vmap(match)(x) if kernels else loop(match, x)) for x in held]
+            if kernels:
                 # With the layers last, a permutation moves runs of memory instead of single entries.
                 rows_first, layers_last = held[0].transpose(1, 0, 2), held[-1].transpose(1, 2, 0)
         else:

@@ -18,7 +18,7 @@ class Guessed(tuple):
 
 
 def warn_if_guessed(names: Sequence[str]) -> None:
-    if isinstance(names, Guessed):
+    if isinstance(names, Guessed) and len(names) > 1:
         warn(
             "These layers came with their names sorted, as jit leaves a plain dict and as files store them, so "
             f"their true order is unknown. Using: {', '.join(names)}. To set the order, pass a "
@@ -62,6 +62,11 @@ def one_layer(x: Any, name: str) -> Layers:
 
 def is_layer_set(x: Any) -> bool:
     return isinstance(x, Mapping | list | tuple)
+
+
+def is_flat_list(x: Any) -> bool:
+    """Of numbers or strings, as labels are."""
+    return isinstance(x, list | tuple) and all(isinstance(entry, str | int | float | np.generic) for entry in x)
 
 
 def layer_sets(layer_axis: int | None, **sets: Any) -> list[Layers]:

@@ -28,7 +28,7 @@ def memory_map(path: Path) -> np.ndarray:
 
 def read_index(folder: Path) -> dict[str, str]:
     """The name of each entry that `capture.collect` wrote there, in order."""
-    if not (folder / INDEX).exists():
+    if not (folder / INDEX).is_file():
         return {}
     index = json.loads((folder / INDEX).read_bytes())
     if (version := index["format_version"]) > _FORMAT_VERSION:
@@ -54,27 +54,34 @@ def append(path: Path, x: np.ndarray, rows_before: int) -> None:
         file.write(x.tobytes())
 
 
+def _collected(folder: Path) -> list[Path]:
+    """The files that `capture.collect` wrote there and in its subfolders, relative to it."""
+    files = [Path(INDEX)] * (folder / INDEX).is_file()
+    for name in read_index(folder):
+        inside = [name / file for file in _collected(folder / name)]
+        files += inside or [Path(name)] * (folder / name).is_file()
+    return files
+
+
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder. Once it is filled without an error, its entries replace those collected in `folder` before."""
-    earlier = [name for name in [INDEX, *read_index(folder)] if (folder / name).exists()]
+    """An empty folder. Once it is filled without an error, its files replace those collected in `folder` before."""
+    earlier = _collected(folder)
     if not earlier and (other := next(folder.glob("[!.]*"), None)):
         raise ValueError(f"{folder} holds {other.name}, which collect did not write. Name a new or an empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".collecting-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new = Path(scratch, "new")
         new.mkdir()
-        old.mkdir()
         yield new
-        entries = [*read_index(new), INDEX]
-        if taken := [name for name in entries if name not in earlier and (folder / name).exists()]:
-            raise ValueError(
-                f"{folder} holds {taken[0]}, which collect did not write. Move it, or name another folder."
-            )
-        moves = [(folder / name, old / name) for name in earlier] + [(new / name, folder / name) for name in entries]
+        files = _collected(new)[::-1]  # each index after what it lists
+        if taken := [file for file in files if file not in earlier and (folder / file).exists()]:
+            raise ValueError(f"{folder} holds {taken[0]}, which collect did not write. Move it elsewhere.")
+        moves = [(folder / file, Path(scratch, str(number))) for number, file in enumerate(earlier)]
         done = []
         try:
-            for source, target in moves:
+            for source, target in moves + [(new / file, folder / file) for file in files]:
+                target.parent.mkdir(exist_ok=True)
                 done.append((source.rename(target), source))
         except BaseException:
             for target, source in reversed(done):

@@ -18,8 +18,9 @@ from safetensors import SafetensorError, deserialize, safe_open
 
 from jaxsim._extras import needing
 from jaxsim._inputs.arrays import to_host
-from jaxsim._inputs.layers import is_layer_set, named_arrays
+from jaxsim._inputs.layers import is_flat_list, is_layer_set, named_arrays
 from jaxsim._io.folder import as_saved, memory_map, read_index
+from jaxsim._warn import warn
 
 Contents = tuple[tuple[str, ...], Mapping[str, Callable[[], np.ndarray]]]
 
@@ -73,16 +74,15 @@ def _torch(path: Path, files: ExitStack) -> Contents:
             "dict or list of tensors, with torch.save."
         ) from None
 
-    def readers_in(node: Any) -> Any:
-        """A list of labels is an array. Settings and other scalars are no layers."""
-        if isinstance(node, Mapping):
-            return OrderedDict((key, found) for key, child in node.items() if (found := readers_in(child)))
-        if isinstance(node, list | tuple) and any(is_layer_set(x) or np.ndim(x) for x in node):
-            return list(filter(None, map(readers_in, node)))
+    def readers_in(node: Any, depth: int) -> Any:
+        """A plain list beside the layers is an array of labels. Settings and other scalars are no layers."""
+        if is_layer_set(node) and not (depth <= 1 and is_flat_list(node)):
+            children = node.items() if isinstance(node, Mapping) else enumerate(node)
+            return OrderedDict((key, found) for key, child in children if (found := readers_in(child, depth + 1)))
         values = to_host(node)
-        return values.view if values.ndim and values.dtype != object else None
+        return values.view if values.ndim and values.size and values.dtype != object else None
 
-    found = readers_in(saved)
+    found = readers_in(saved, 0)
     return _in_order({path.stem: found} if callable(found) else found)
 
 
@@ -107,6 +107,8 @@ def _folder(path: Path, files: ExitStack) -> Contents:
     if index and (path / next(iter(index))).is_dir():
         raise TypeError(f"it holds the results of {len(index)} readers. Name one of them, such as {path / '0'}.")
     if index or single:
+        if any(path.glob("[!.]*.safetensors")):
+            warn(f"{path} holds .npy files, so its .safetensors files are not read. Keep them in separate folders.")
         own = {name: partial(memory_map, path / file) for file, name in index.items()}
         names, added = _in_order({f.stem: partial(memory_map, f) for name, f in single.items() if name not in index})
         return (tuple({**own, **added}), {**added, **own}) if own else (names, added)

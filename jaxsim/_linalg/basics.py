@@ -84,6 +84,12 @@ def root(x: Array) -> Array:
     return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0)
 
 
+def unit_rows(x: Float[Array, "n d"]) -> Float[Array, "n d"]:
+    """Each row at length 1, whatever its scale. A zero row stays zero."""
+    x = x * divide(1, lax.stop_gradient(jnp.abs(x).max(axis=1, keepdims=True)))
+    return x * divide(1, root(jnp.sum(x * x, axis=1, keepdims=True)))
+
+
 def with_value(x: Array, value: Array) -> Array:
     """Exactly `value`, with the derivatives of `x`."""
     return lax.stop_gradient(value) + (x - lax.stop_gradient(x))

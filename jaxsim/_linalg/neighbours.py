@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsim._linalg.basics import divide, eps, matmul, root
+from jaxsim._linalg.basics import divide, eps, matmul, unit_rows
 from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.centring import Counted
 
@@ -28,11 +28,9 @@ class Directions(NamedTuple):
         z = counted.zero_others(z)
         finite = jnp.isfinite(z).all()
         z = jnp.where(finite, z, 0)
-        largest = lax.stop_gradient(jnp.abs(z).max(axis=1, keepdims=True))
-        z = z * divide(1, largest)
-        unit = z * divide(1, root(jnp.sum(z * z, axis=1, keepdims=True)))
+        unit = unit_rows(z)
         spread = jnp.sum(counted.zero_others(unit - unit[counted.mask.argmax()][None]) ** 2, axis=1).max()
-        return Directions(unit, counted.mask & (largest[:, 0] == 0), spread > (4 * eps(z)) ** 2)
+        return Directions(unit, counted.mask & jnp.all(z == 0, axis=1), spread > (4 * eps(z)) ** 2)
 
 
 def search_blocks(queries: int, samples: int) -> Blocks:

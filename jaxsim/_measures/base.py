@@ -74,7 +74,7 @@ class Measure:
     "padding", and a wide one is replaced by an n x n factor only with "rotation".
     """
     symmetric: ClassVar[bool] = True
-    distance: ClassVar[bool] = False
+    is_distance: ClassVar[bool] = False
     range: ClassVar[tuple[float, float]] = (0, 1)
     diagonal: ClassVar[float | None] = None
     """The score of every layer with itself, if that is known."""
@@ -158,7 +158,7 @@ class Moments(Protocol):
         """XᵀX, or that of X @ axes."""
         ...
 
-    def spectrum(self) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
+    def spectrum(self) -> tuple[Float[Array, " r"], Float[Array, "d r"]]:
         """The singular values of X, largest first, and its right singular vectors as columns. Both are constants."""
         ...
 
@@ -232,7 +232,7 @@ class SampleMeasure(Measure):
     """A comparison of how two layers arrange their samples: `describe` once a layer, `match` once a pair, `finish`."""
 
     def describe(self, x: Float[Array, "n d"], counted: Counted) -> Any:
-        """Arrays with an entry for each of this device's rows. Rows that do not count are zero in `x`."""
+        """Arrays that describe this device's rows. Rows that do not count are zero in `x`."""
         raise NotImplementedError
 
     def match(self, x: Any, y: Any, counted: Counted) -> Float[Array, ""]:

@@ -69,7 +69,7 @@ def nbs(
 class _Distance(NBS):
     """A distance is a function of the gap 1 − NBS, which one pair can supply more exactly than NBS does."""
 
-    distance = True
+    is_distance = True
     diagonal = 0
 
     def sharpened(self, sums: Sums, rows: Rows, devices: Devices) -> Sums:

@@ -9,41 +9,51 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsim._engine import score_pair
 from jaxsim._inputs.rows import Reduce
-from jaxsim._linalg.axes import inverse_weights
+from jaxsim._linalg.axes import inverse_weights, without_null
 from jaxsim._linalg.basics import clip, divide, matmul, root, sum_squares
 from jaxsim._linalg.nuclear import Solver, nuclear_norm
-from jaxsim._linalg.svd import singular_values
-from jaxsim._measures.base import CovarianceMeasure, Facts, Finished, Moments, Pairs, Prepared, Sums, option
+from jaxsim._linalg.svd import singular_values, svd
+from jaxsim._measures.base import CovarianceMeasure, Facts, Finished, Measure, Moments, Pairs, Prepared, Sums, option
 from jaxsim._measures.registry import register
-
-# Of the largest singular value. LayerNorm leaves a null direction at 6e-8, and GPT-2 has a real one at 6e-6.
-_NULL = 1e-6
 
 
 def _whitened(layer: Moments) -> Prepared:
     """The map from X to U, and the rank."""
     s, v = layer.spectrum()
-    real = s > _NULL * s[0]
-    return Prepared(
-        matmul(v, inverse_weights(layer.covariance(v), jnp.where(real, s, 0), False)), real.sum(dtype=s.dtype)
-    )
+    s = without_null(s)
+    return Prepared(matmul(v, inverse_weights(layer.covariance(v), s, False)), jnp.sum(s > 0, dtype=s.dtype))
+
+
+def _sum_of_correlations(cross: Float[Array, "pairs i j"], pairs: Pairs, solver: Solver) -> Float[Array, " pairs"]:
+    norms = root(pairs.x.own * pairs.y.own)
+    return norms * nuclear_norm(cross * divide(1, norms)[:, None, None], solver)
+
+
+class _Canonical(CovarianceMeasure):
+    """The core is a sum over the canonical correlations, and a layer's own term is its number of directions."""
+
+    diagonal = 1
+    derivatives = 1
+    saturating = (0, 1)
+    maps = (0, 1)
+
+    def finish(self, sums: Sums) -> Finished:
+        count = jnp.minimum(sums.x.own, sums.y.own)
+        return clip(divide(sums.core, count), 0, 1), count > 0
 
 
 @dataclass(frozen=True)
-class CCA(CovarianceMeasure):
+class CCA(_Canonical):
     power: float = option(1.0, "the power of each canonical correlation")
 
     name = "cca"
     title = "CCA"
     invariances = {"translation", "rotation", "padding", "scale", "linear map"}
-    diagonal = 1
-    derivatives = 1
-    saturating = (0, 1)
-    maps = (0, 1)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.power, numbers.Real) and 0 < self.power < math.inf):
@@ -60,15 +70,25 @@ class CCA(CovarianceMeasure):
         if self.power == 2:
             return sum_squares(cross)
         if self.power == 1:
-            norms = root(pairs.x.own * pairs.y.own)
-            return norms * nuclear_norm(cross * divide(1, norms)[:, None, None], solver)
+            return _sum_of_correlations(cross, pairs, solver)
         rho = singular_values(cross)
         real = (jnp.arange(rho.shape[1])[None] < jnp.minimum(pairs.x.own, pairs.y.own)[:, None]) & (rho > 0)
         return jnp.where(real, jnp.where(real, rho, 1) ** float(self.power), 0).sum(axis=1)
 
+    def chance(self) -> Measure | None:
+        return _ChanceCCA(2) if self.power == 2 else None
+
+
+class _ChanceCCA(CCA):
+    diagonal = None
+
     def finish(self, sums: Sums) -> Finished:
-        count = jnp.minimum(sums.x.own, sums.y.own)
-        return clip(divide(sums.core, count), 0, 1), count > 0
+        return _share(jnp.maximum(sums.x.own, sums.y.own), sums)
+
+
+def _share(rank: Array, sums: Sums) -> Finished:
+    """Of the n − 1 directions that centred samples span."""
+    return divide(rank, (sums.samples - 1).astype(rank.dtype)), rank > 0
 
 
 @register(CCA)
@@ -89,6 +109,99 @@ def cca(
 
 
 @dataclass(frozen=True)
+class SVCCA(_Canonical):
+    variance: float = option(0.99, "the share of each layer's variance to keep")
+
+    name = "svcca"
+    title = "SVCCA"
+    invariances = {"translation", "rotation", "padding", "scale"}
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.variance, numbers.Real) and 0 < float(self.variance) <= 1):
+            raise ValueError(f"variance must be a number above 0 and at most 1, but is {self.variance!r}.")
+
+    @property
+    def solver(self) -> str:
+        return "auto"
+
+    def prepare(self, layer: Moments, facts: Facts) -> Prepared:
+        s, v = layer.spectrum()
+        rest = jnp.cumsum(s[::-1] ** 2)[::-1]  # summed from the small end, which would otherwise be rounded away
+        kept = without_null(jnp.where(rest > (1 - float(self.variance)) * rest[0], s, 0).at[0].set(s[0]))
+        g = layer.covariance(v)
+        # Under a derivative the kept directions also turn toward the others, by dG over the gap in variance.
+        turn = (g - lax.stop_gradient(g)) * divide(1, kept[None, :] ** 2 - s[:, None] ** 2) * divide(1, kept)[None, :]
+        weights = inverse_weights(g, kept, False) + jnp.where(kept[:, None] > 0, 0, turn)
+        return Prepared(matmul(v, weights), jnp.sum(kept > 0, dtype=s.dtype))
+
+    def compare(self, cross: Float[Array, "pairs i j"], pairs: Pairs, solver: Solver) -> Float[Array, " pairs"]:
+        return _sum_of_correlations(cross, pairs, solver)
+
+
+@register(SVCCA)
+def svcca(
+    x: Any, y: Any, *, variance: float = 0.99, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """`cca` of the fewest leading components of each side that hold `variance` of it (Raghu et al. 2017); 0 to 1.
+
+    It jumps where that number changes, and a few huge directions can leave it only a handful. It has the
+    invariances and the NaN cases of `cka`, and the warning, the derivatives and the cost of `cca`.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(svcca(x[:, :4], x[:, 2:6] * [9, 9, 1, 1], variance=0.9)), 2)
+    1.0
+    """
+    return score_pair(SVCCA(variance), x, y, mask, reduce, feature_axis)
+
+
+@dataclass(frozen=True)
+class PWCCA(_Canonical):
+    """A layer's own terms are its rank, and UᵀX = SVᵀ."""
+
+    name = "pwcca"
+    title = "PWCCA"
+    invariances = {"translation", "padding", "scale"}
+    symmetric = False
+    derivatives = 0
+
+    @property
+    def solver(self) -> str:
+        return "svd"
+
+    def prepare(self, layer: Moments, facts: Facts) -> Prepared:
+        s, v = layer.spectrum()
+        s = without_null(s)
+        return Prepared(v * divide(1, s)[None, :], (jnp.sum(s > 0, dtype=s.dtype), s[:, None] * v.T))
+
+    def compare(self, cross: Float[Array, "pairs i j"], pairs: Pairs, solver: Solver) -> Float[Array, " pairs"]:
+        def weighted(pair: tuple[Array, Array, Array]) -> Array:
+            one, loadings, count = pair
+            p, rho, _ = svd(one)
+            weights = jnp.abs(matmul(p.T, loadings[: len(p)])).sum(axis=1) * (jnp.arange(len(rho)) < count)
+            return divide(jnp.sum(weights * rho), weights.sum())
+
+        return lax.map(weighted, (cross, pairs.x.own[1], jnp.minimum(pairs.x.own[0], pairs.y.own[0])))
+
+    def finish(self, sums: Sums) -> Finished:
+        return clip(sums.core, 0, 1), jnp.minimum(sums.x.own[0], sums.y.own[0]) > 0
+
+
+@register(PWCCA)
+def pwcca(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1) -> Float[Array, ""]:
+    """The mean canonical correlation, each weighted by its share of `x` (Morcos et al. 2018); 0 to 1.
+
+    With UxᵀUy = P diag(ρ) Qᵀ, the weight of ρᵢ is Σⱼ |(PᵀUxᵀX)ᵢⱼ|. Not symmetric. It has the invariances of `cca` in
+    `y`, but sees rotations of `x`. It has the NaN cases and the warning of `cca`, and no gradient. Costs an SVD of each
+    side, and one of each pair.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(pwcca(x[:, :4] * [1, 1, 9, 9], x[:, 2:6])), 2)
+    0.9
+    """
+    return score_pair(PWCCA(), x, y, mask, reduce, feature_axis)
+
+
+@dataclass(frozen=True)
 class LinearR2(CovarianceMeasure):
     name = "linear_r2"
     title = "linear R²"
@@ -104,6 +217,16 @@ class LinearR2(CovarianceMeasure):
 
     def finish(self, sums: Sums) -> Finished:
         return clip(divide(sums.core, sums.y.trace), 0, 1), (sums.x.own > 0) & (sums.y.trace > 0)
+
+    def chance(self) -> Measure:
+        return _ChanceR2()
+
+
+class _ChanceR2(LinearR2):
+    diagonal = None
+
+    def finish(self, sums: Sums) -> Finished:
+        return _share(sums.x.own, sums)
 
 
 @register(LinearR2)

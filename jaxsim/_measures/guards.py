@@ -28,8 +28,14 @@ def on_inputs(
 
 
 def on_checked(
-    f: Callable[[Inputs], T], measure: Measure, sets: list[Layers], inputs: Inputs, axis_name: Hashable | None = None
+    f: Callable[[Inputs], T],
+    measure: Measure,
+    sets: list[Layers],
+    inputs: Inputs,
+    axis_name: Hashable | None = None,
+    share: float = 1,
 ) -> T:
+    """`share` is the part of the samples that each score of `f` sees."""
     if measure.saturating:
         shape = inputs.layout.samples(sets[0].shapes[0])
         samples = math.prod(shape) * (1 if axis_name is None else lax.axis_size(axis_name))
@@ -37,7 +43,7 @@ def on_checked(
             counts = to_numpy(inputs.mask).reshape(shape[0], -1).sum(axis=1)
             samples = int(np.count_nonzero(counts) if len(shape) == 1 else counts.sum() * samples // inputs.mask.size)
         sides = [[(s.describe(i), inputs.layout.width(own)) for i, own in enumerate(s.shapes)] for s in sets]
-        warn_if_saturated(measure, sides, samples)
+        warn_if_saturated(measure, sides, int(samples * share))
     return on_narrowed(f, inputs, measure.centred)
 
 
@@ -49,32 +55,32 @@ def warn_if_saturated(measure: Measure, sides: list[list[tuple[str, int]]], samp
         others = f" (as are {len(wide) - 1} more layers)" * (len(wide) > 1)
         warn(
             f"{wide[0][0]} is {wide[0][1]:,} wide, too wide for {samples:,} samples{others}: at full rank its "
-            f"{measure.name} is 1 with any data. Use several times as many samples as features, or fewer features, "
-            "or debiased_cka."
+            f"{measure.name} is 1, or nearly, with any data. Use several times as many samples as features, or "
+            "fewer features, or ridge_cca or debiased_cka."
         )
 
 
 def differentiable(tree: Any, measure: Measure) -> Any:
     """The same arrays, which raise an error under a derivative that the measure does not have."""
-    return (
-        tree
-        if measure.derivatives > 1
-        else jax.tree.map(lambda x: _at_most(x, measure.derivatives, type(measure)), tree)
-    )
+    left = measure.derivatives
+    return tree if left > 1 else jax.tree.map(lambda x: _at_most(x, left, (measure.name, left)), tree)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _at_most(x: Array, left: int, kind: type[Measure]) -> Array:
+def _at_most(x: Array, left: int, kind: tuple[str, int]) -> Array:
     return x
 
 
 @_at_most.defjvp
-def _at_most_jvp(left: int, kind: type[Measure], primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _at_most_jvp(
+    left: int, kind: tuple[str, int], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
     if left > 0:
         return _at_most(primals[0], left - 1, kind), tangents[0]
-    if kind.derivatives:
-        raise NotImplementedError(f"{kind.name} has first derivatives only; cka and nbs have second derivatives.")
+    name, derivatives = kind
+    if derivatives:
+        raise NotImplementedError(f"{name} has first derivatives only; cka and nbs have second derivatives.")
     raise NotImplementedError(
-        f"{kind.name} has no gradient. To log it inside a function that is differentiated, put its inputs through "
+        f"{name} has no gradient. To log it inside a function that is differentiated, put its inputs through "
         "jax.lax.stop_gradient."
     )

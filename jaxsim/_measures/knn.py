@@ -1,28 +1,31 @@
 """Scores of how far two layers agree on each sample's nearest neighbours."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._engine import score_pair
 from jaxsim._inputs.labels import is_integer
 from jaxsim._inputs.rows import Reduce
+from jaxsim._linalg.basics import fused_sum
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.neighbours import Directions, nearest, search_blocks
-from jaxsim._measures.base import SampleMeasure, option
+from jaxsim._measures.base import Finished, Measure, SampleMeasure, Sums, option
 from jaxsim._measures.registry import register
+
+Neighbours = Int[Array, "n k"]
+"""Among all devices' rows; −1 for a row that does not count, or an undefined layer."""
 
 
 @dataclass(frozen=True)
-class MutualKNN(SampleMeasure):
-    """The core counts the shared neighbours. A layer shares all n·k with itself, so the score is their cosine."""
-
+class _Neighbours(SampleMeasure):
     k: int = option(10, "the number of neighbours")
 
-    name = "mutual_knn"
-    title = "mutual k-NN"
     invariances = {"rotation", "padding", "scale", "row scale"}
     diagonal = 1
     derivatives = 0
@@ -34,21 +37,66 @@ class MutualKNN(SampleMeasure):
 
     @property
     def min_rows(self) -> int:
-        return self.k + 1
+        return max(self.k + 1, self.fewest_rows)
 
-    def describe(self, x: Float[Array, "n d"], counted: Counted) -> Int[Array, "n k"]:
-        """The neighbours among all devices' rows; −1 for a row that does not count, or an undefined layer."""
+    def search(self, x: Float[Array, "n d"], counted: Counted) -> tuple[Neighbours, Directions]:
         devices = counted.devices
         everyone = Counted.of(devices.gather(counted.mask), len(x) * devices.shards)
         directions = Directions.of(devices.gather(x), everyone)
         found = nearest(directions, everyone, min(self.k, everyone.samples), counted.numbers)
-        return jnp.where(directions.usable & counted.mask[:, None], found, -1)
-
-    def match(self, x: Int[Array, "n k"], y: Int[Array, "n k"], counted: Counted) -> Float[Array, ""]:
-        return jnp.sum((x[:, :, None] == y[:, None, :]).any(axis=2) & (x >= 0))
+        return jnp.where(directions.usable & counted.mask[:, None], found, -1), directions
 
     def memory(self, rows: int, samples: int) -> tuple[int, int]:
         return rows * self.k, 3 * search_blocks(rows, samples).size * samples + rows * self.k**2
+
+
+def _same(x: Neighbours, y: Neighbours) -> Bool[Array, "n k k"]:
+    return (x[:, :, None] == y[:, None, :]) & (x >= 0)[:, :, None]
+
+
+class _Overlap(_Neighbours):
+    """The core sums what each row's shared ones are worth. A layer shares all with itself, so the score is a cosine."""
+
+    def worth(self, shared: Array) -> Array:
+        raise NotImplementedError
+
+    def describe(self, x: Float[Array, "n d"], counted: Counted) -> Neighbours:
+        return self.search(x, counted)[0]
+
+    def match(self, x: Neighbours, y: Neighbours, counted: Counted) -> Float[Array, ""]:
+        return jnp.sum(self.worth(_same(x, y).any(axis=2).sum(axis=1)))
+
+    def chance(self) -> Measure:
+        return _Chance(self.k, type(self))
+
+
+@dataclass(frozen=True)
+class _Chance(_Overlap):
+    """Under a shuffle the number of shared neighbours is hypergeometric."""
+
+    kind: Any = None
+
+    name = "chance"
+    diagonal = None
+
+    def worth(self, shared: Array) -> Array:
+        return self.kind(self.k).worth(shared)
+
+    def finish(self, sums: Sums) -> Finished:
+        k, shared, others = self.k, jnp.arange(self.k + 1), (sums.samples - 1).astype(sums.x.scale.dtype)
+        rest = others - 2 * k + shared
+        step = jnp.where((shared > 0) & (rest > 0), jnp.log((k - shared + 1) ** 2 / shared / rest), 0)
+        mean = jnp.sum(jax.nn.softmax(jnp.cumsum(step), where=rest >= 0) * self.worth(shared)) / self.worth(shared)[k]
+        return jnp.full_like(sums.x.scale, mean), sums.x.finite
+
+
+@dataclass(frozen=True)
+class MutualKNN(_Overlap):
+    name = "mutual_knn"
+    title = "mutual k-NN"
+
+    def worth(self, shared: Array) -> Array:
+        return shared
 
 
 @register(MutualKNN)
@@ -66,3 +114,73 @@ def mutual_knn(
     0.53
     """
     return score_pair(MutualKNN(k), x, y, mask, reduce, feature_axis)
+
+
+@dataclass(frozen=True)
+class JaccardKNN(_Overlap):
+    name = "jaccard_knn"
+    title = "Jaccard k-NN"
+
+    def worth(self, shared: Array) -> Array:
+        return shared / (2 * self.k - shared.astype(float))
+
+
+@register(JaccardKNN)
+def jaccard_knn(
+    x: Any, y: Any, *, k: int = 10, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """The mean of c / (2k − c), where the two sides share c of a sample's k nearest others; from 0 to 1.
+
+    In all else it is like `mutual_knn`. Unrelated data scores about half as much.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(jaccard_knn(x, x[:, :6])), 2)
+    0.38
+    """
+    return score_pair(JaccardKNN(k), x, y, mask, reduce, feature_axis)
+
+
+@dataclass(frozen=True)
+class CKNNA(_Neighbours):
+    """The description is each row's neighbours and its cosines with them. `match` looks up any row, so it has all."""
+
+    name = "cknna"
+    title = "CKNNA"
+    symmetric = False
+    range = (-math.inf, math.inf)
+    fewest_rows = 4
+
+    def describe(self, x: Float[Array, "n d"], counted: Counted) -> tuple[Neighbours, Float[Array, "n k"]]:
+        found, (unit, *_) = self.search(x, counted)
+        own = lax.dynamic_slice_in_dim(unit, counted.numbers[0], len(x))
+        cosines = lax.map(lambda column: fused_sum(own * unit[column], 1), found.T).T
+        return counted.devices.gather(counted.devices.after(found, cosines)), counted.devices.gather(cosines)
+
+    def match(self, x: Any, y: Any, counted: Counted) -> Float[Array, ""]:
+        """tr AB + ΣA ΣB / ((n − 1)(n − 2)) − 2 · 1ᵀAB1 / (n − 2), with A and B stored at the neighbours of x."""
+        (near, k), (_, l), same = x, y, _same(x[0], y[0])
+        shared, n = same.any(axis=2), jnp.maximum(counted.count, 3).astype(k.dtype)
+        a, b = jnp.where(shared, k, 0), jnp.where(same, l[:, None, :], 0).sum(axis=2)
+        returned = (jnp.where(shared, near, -1)[near] == jnp.arange(len(near))[:, None, None]).any(axis=2)
+        through = jnp.sum(a * b.sum(axis=1)[near])
+        whole = jnp.sum(jnp.where(returned, a * b, 0)) + a.sum() / (n - 1) * b.sum() / (n - 2) - 2 * through / (n - 2)
+        return whole / counted.devices.shards
+
+    def memory(self, rows: int, samples: int) -> tuple[int, int]:
+        return 2 * samples * self.k, super().memory(rows, samples)[1] + 3 * samples * self.k**2
+
+
+@register(CKNNA)
+def cknna(
+    x: Any, y: Any, *, k: int = 10, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """Debiased CKA of the rows' cosines, on only the pairs that are neighbours on both sides (Huh et al. 2024).
+
+    It is near 0 for unrelated data and 1 for equal data, but can pass either. It is not quite symmetric, since
+    being a neighbour is not mutual. It needs 4 samples; in all else it is like `mutual_knn`.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(cknna(x, x[:, :6])), 2)
+    0.53
+    """
+    return score_pair(CKNNA(k), x, y, mask, reduce, feature_axis)

@@ -14,8 +14,9 @@ from jaxsim._devices import Devices
 from jaxsim._engine import score_pair
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.rows import Reduce
-from jaxsim._linalg.basics import divide, eps, matmul
+from jaxsim._linalg.basics import divide
 from jaxsim._linalg.centring import Counted, double_center
+from jaxsim._linalg.distances import squared_distances
 from jaxsim._measures.base import KernelMeasure, option
 from jaxsim._measures.registry import register
 
@@ -41,7 +42,7 @@ class RbfCKA(KernelMeasure):
     def describe(self, x: Float[Array, "n d"], counted: Counted) -> Float[Array, "n m"]:
         """All zeros where the median distance vanishes."""
         keep, devices = counted.mask, counted.devices
-        distances = _squared_distances(x, devices)
+        distances = squared_distances(x, devices)
         median = _median(distances, keep[:, None] & devices.gather(keep)[None, :], devices)
         rate = divide(0.5, jnp.asarray(self.bandwidth, x.dtype) ** 2 * median)
         # Centring removes the constant, and expm1 keeps the digits of a wide kernel.
@@ -63,18 +64,6 @@ def rbf_cka(
     0.372
     """
     return score_pair(RbfCKA(bandwidth), x, y, mask, reduce, feature_axis)
-
-
-def _squared_distances(x: Float[Array, "n d"], devices: Devices) -> Float[Array, "n m"]:
-    """From this device's rows to all rows, which pass by one shard at a time. Equal rows give exactly 0."""
-
-    def to_shard(owner: Array) -> Array:
-        y = devices.broadcast(x, owner)
-        norms = jnp.sum(x * x, axis=1)[:, None] + jnp.sum(y * y, axis=1)[None, :]
-        distances = norms - 2 * matmul(x, y.T)
-        return jnp.where(distances > 16 * eps(x) * norms, distances, 0)
-
-    return lax.map(to_shard, jnp.arange(devices.shards)).transpose(1, 0, 2).reshape(len(x), -1)
 
 
 def _median(values: Float[Array, "n m"], counted: Bool[Array, "n m"], devices: Devices) -> Float[Array, ""]:

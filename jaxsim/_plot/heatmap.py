@@ -57,8 +57,7 @@ def heatmap(
     width, height = width + max(map(room, (result.rows, result.columns))), height + 0.7 * room(result.columns)
     ax = ax or new_figure(width, height).subplots()
     if result.measure in MEASURES and "norm" not in style:
-        kind = MEASURES[result.measure]
-        top = np.nanmax(values, initial=0) if kind.distance else np.nanmax(values, initial=kind.range[1])
+        top = np.nanmax(values, initial=0 if MEASURES[result.measure].is_distance else 1)
         style = {"vmin": np.nanmin(values, initial=0), "vmax": top or 1} | style
     ax.set_facecolor("0.8")
     image = ax.imshow(values, **styled(style, cmap="magma", aspect="auto", interpolation="nearest"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, ValuesView
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +40,8 @@ def series(
     """Draw scores against depth; `style` goes to `plot`. A mapping names several models, which share the axes.
 
     A series with a leading axis, or a list of series, is a log of training: it gets a line for each layer, against
-    the numbers in `steps`. `error` draws a band of that half-width, and has the form of `result`, or is an array.
+    the numbers in `steps`. `error` draws a band of that half-width, and has the form of `result`, or is an array;
+    `steps` too may be a mapping by model.
     Models of different depths meet by relative depth. A point of `adjacent` stands at the later of its two layers.
     Series drawn one after another on one `ax` meet by position, and the longest names the ticks.
 
@@ -48,28 +49,36 @@ def series(
     >>> series(jaxsim.adjacent([x, np.tanh(x), x**2])).get_ylabel()
     'CKA'
     """
-    if isinstance(result, Mapping):
-        if not result or not isinstance(error, Mapping | None):
-            raise TypeError("A mapping must name one or more series, and its error must be a mapping too.")
-        models, errors = {str(name): _stacked(x) for name, x in result.items()}, [(error or {}).get(x) for x in result]
-    else:
-        models, errors = {None: _stacked(result)}, [error]
+    given = dict(result) if isinstance(result, Mapping) else {None: result}
+    if not given:
+        raise ValueError("The mapping names no series.")
+    if (
+        isinstance(result, Mapping)
+        and error is not None
+        and not (isinstance(error, Mapping) and error.keys() <= given.keys())
+    ):
+        raise ValueError(f"error must be a mapping with keys among {list(given)}.")
+    models = {name: _stacked(x) for name, x in given.items()}
+    errors = [error.get(name) if isinstance(error, Mapping) else error for name in given]
+    counts = [steps.get(name) if isinstance(steps, Mapping) else steps for name in given]
+    counts = [None if own is None else np.asarray(list(own)) for own in counts]
     values = [values_of(x, LayerSeries, (1, 2)) for x in models.values()]
     logged, names = values[0].ndim == 2, [x.names for x in models.values()]
     if any(y.ndim != values[0].ndim for y in values):
         raise ValueError("Either all the series are logged over steps, or none is.")
-    if steps is not None and not (logged and all(np.shape(steps) == y.shape[:1] for y in values)):
-        raise ValueError(
-            f"steps needs one number for each logged series, but has shape {np.shape(steps)} for values of shape "
-            f"{values[0].shape}. For a log, pass a list of series, or one whose values are (steps, layers)."
-        )
+    for own, y in zip(counts, values, strict=True):
+        if own is not None and not (logged and own.shape == y.shape[:1]):
+            raise ValueError(
+                f"steps needs one number for each logged series, but has shape {own.shape} for values of shape "
+                f"{y.shape}. For a log, pass a list of series, or one whose values are (steps, layers)."
+            )
     space = max(map(room, names))
     ax = ax or new_figure(6 + 0.7 * space + logged, 3.5 + 0.7 * space * (not logged)).subplots()
     earlier = filter(None, ax.get_ylabel().split(", ") if ax.lines else ())
     ax.set_ylabel(", ".join(dict.fromkeys([*earlier, *(title_of(x.measure) for x in models.values())])), **PLAIN)
     if logged:
         ax.set_xlabel("step")
-        places = [np.arange(len(y)) if steps is None else np.asarray(steps) for y in values]
+        places = [np.arange(len(y)) if own is None else own for own, y in zip(counts, values, strict=True)]
     else:
         for own in names:
             warn_if_guessed(own)
@@ -84,9 +93,9 @@ def series(
             keys += zip(lines, labels, strict=True)
         else:
             lines = ax.plot(x, y, **styled(style, marker="o"))
-            keys += [(lines[0], model)] * (model is not None)
+            keys += [(lines[0], str(model))] * (model is not None)
         if spread is not None:
-            _bands(ax, lines, x, y, np.asarray(spread))
+            _bands(ax, lines, x, y, _by_name(_stacked(spread), names[k]))
     if keys:
         outside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": 8}
         legend(ax, keys, **(outside | {"ncols": -(-len(keys) // _LEGEND_ROWS)} if logged else {}))
@@ -94,11 +103,20 @@ def series(
 
 
 def _stacked(result: Any) -> Any:
+    result = list(result) if isinstance(result, ValuesView) else result
     if not (isinstance(result, list | tuple) and result and all(isinstance(x, LayerSeries) for x in result)):
         return result
     if len({(x.names, x.measure) for x in result}) > 1:
         raise ValueError("The series in a list are the steps of one log, so they need the same layers and measure.")
     return replace(result[0], values=np.stack([np.asarray(x) for x in result]))
+
+
+def _by_name(error: Any, names: tuple[str, ...]) -> np.ndarray:
+    if not isinstance(error, LayerSeries) or error.names == names:
+        return np.asarray(error)
+    if unknown := [name for name in names if name not in error.names]:
+        raise ValueError(f"error has no layer {unknown[0]!r}. To go by position, pass its values.")
+    return np.asarray(error)[..., [error.names.index(name) for name in names]]
 
 
 def _in_style(style: dict[str, Any], linestyle: str) -> dict[str, Any]:

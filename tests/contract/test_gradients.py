@@ -45,7 +45,7 @@ def test_as_a_loss(case):
     value, gradient = f(np.where(mask[:, None], x, np.nan))
     if case.traits.as_loss() == case.traits:
         expected = case.reference(x[mask], y[mask])
-        close(value, expected if case.traits.distance else 1 - expected)
+        close(value, expected if case.traits.is_distance else 1 - expected)
     assert np.isfinite(gradient).all() and gradient[mask].all() and not gradient[~mask].any()
     for student in (y, x * np.float32(np.arange(8) % 2)[None], x[:, :1] @ y[:1], np.ones_like(x)):
         assert all(np.isfinite(found).all() for found in f(student))

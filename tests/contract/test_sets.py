@@ -123,7 +123,7 @@ def test_the_null_is_that_of_recomputing_each_permutation(case):
     value, null = case.reference(x, y), np.array([case.reference(x, y[order]) for order in orders])
     if np.ptp(null) < 1e-12:
         p, calibrated = 1, 0
-    elif case.traits.distance:
+    elif case.traits.is_distance:
         p, calibrated = 1 / 20, 1 - value / np.quantile(null, 0.05)
     else:
         p, calibrated = 1 / 20, (value - np.quantile(null, 0.95)) / (1 - np.quantile(null, 0.95))

@@ -1,0 +1,67 @@
+"""Standard errors of any measure, from random halves of the samples."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxsim._devices import Devices
+from jaxsim._engine import Task, scores, unsharded
+from jaxsim._inputs.labels import is_integer
+from jaxsim._inputs.rows import Inputs, Layout, Rows
+from jaxsim._linalg.basics import divide
+from jaxsim._measures.base import Measure
+
+
+def keys_for(key: Any, count: int, name: str) -> Array:
+    if not is_integer(count) or count < 1:
+        raise ValueError(f"{name} must be a positive integer, but is {count!r}.")
+    if not hasattr(key, "dtype"):
+        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), but is {key!r}.")
+    return jax.random.split(key, count)
+
+
+def taken(rows: Rows, *orders: Int[Array, " rows"] | None) -> Inputs:
+    """Each side's rows in its own order, or as they are for None. The mask follows the first side."""
+    pick = lambda x, order, axis: x if order is None else jnp.take(x, order, axis, mode="clip")  # noqa: E731
+    sides = tuple(tuple(pick(x, order, 1) for x in side) for side, order in zip(rows.sides, orders, strict=False))
+    mask = None if rows.keep is None else pick(rows.keep, orders[0], 0)
+    return Inputs(sides, mask, (0,) * len(sides), Layout(), rows.hardware)
+
+
+@partial(jax.jit, static_argnums=3)
+def standard_errors(inputs: Inputs, measure: Measure, keys: Array, task: Task) -> Float[Array, "a b"]:
+    """Half the root mean square difference between the scores of two halves that share no unit.
+
+    Each half has twice the variance of the whole, so their difference has four times. No row is repeated, as a
+    bootstrap would: a repeated row looks alike in both layers.
+    """
+
+    def body(inputs: Inputs, measure: Measure, keys: Array) -> Array:
+        rows, units = inputs.rows(keep_offset=not measure.centred), inputs.sequences
+        keep = rows.counted(Devices()).mask.reshape(units, -1)
+        counted, positions = keep.any(axis=1), keep.shape[1]
+
+        def of_half(draw: tuple[Array, Array]) -> Array:
+            # A unit draws by its rank among those that count, so deleting the others changes nothing.
+            draws = jax.random.bits(keys[draw[0]], (units,), jnp.uint32)[jnp.cumsum(counted) - 1]
+            dealt = jnp.lexsort((draws, ~counted))[: units - units % 2].reshape(-1, 2)[:, draw[1]]
+            order = (dealt[:, None] * positions + jnp.arange(positions)[None]).ravel()
+            half = taken(rows, order, order)
+            if half.mask is not None:  # the odd unit out goes unused
+                paired = jnp.repeat(jnp.arange(len(dealt)) < counted.sum() // 2, positions)
+                half = replace(half, mask=half.mask & paired)
+            return scores(half, measure, task)
+
+        sides, repeats = np.indices((2, len(keys))).reshape(2, -1)
+        found = lax.map(of_half, (repeats, sides)).astype(inputs.dtype)
+        gap = found[: len(keys)] - found[len(keys) :]
+        unit = jnp.abs(gap).mean(axis=0)  # or the squares of a distance could overflow
+        return unit * jnp.sqrt(jnp.mean(divide(gap, unit[None]) ** 2, axis=0)) / 2
+
+    return unsharded(body, inputs, measure, keys)

@@ -1,0 +1,131 @@
+"""Scores of layers that are whitened only in part.
+
+With X = USVᵀ centred, and e = s² / ‖X‖² each direction's share of the variance, Z = U diag(√(e / (e + ridge))).
+"""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxsim._engine import score_pair
+from jaxsim._inputs.rows import Reduce
+from jaxsim._linalg.axes import inverse_weights, without_null
+from jaxsim._linalg.basics import clip, divide, eps, matmul, root, sum_squares
+from jaxsim._linalg.nuclear import Solver, nuclear_norm
+from jaxsim._measures.base import CovarianceMeasure, Facts, Finished, Moments, Pairs, Prepared, Sums, option
+from jaxsim._measures.registry import register
+
+_HELP = "the share of the variance below which a direction counts less"
+_ROUNDINGS = 4  # of the terms of a squared distance, below which it counts as 0
+
+
+class _Ridge(CovarianceMeasure):
+    ridge: float
+
+    invariances = {"translation", "rotation", "padding", "scale"}
+    derivatives = 1
+    maps = (0, 1)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.ridge, numbers.Real) and 0 <= self.ridge < math.inf):
+            raise ValueError(f"ridge must be a number from 0 that is not traced, but is {self.ridge!r}.")
+
+    def whitened(self, layer: Moments, trace: Array) -> tuple[Float[Array, "d r"], Float[Array, "r r"]]:
+        """The map from X to Z, and ZᵀZ. As ZZᵀ = X (XᵀX + ridge · trace · I)⁻¹ Xᵀ, no direction is differentiated."""
+        (s, v), shift = layer.spectrum(), float(self.ridge) * trace
+        g, shifted = layer.covariance(v), jnp.where(without_null(s) > 0, root(s * s + lax.stop_gradient(shift)), 0)
+        weights = inverse_weights(g + shift * jnp.eye(len(s), dtype=s.dtype), shifted, False)
+        return matmul(v, weights), matmul(weights.T, matmul(g, weights))
+
+
+@dataclass(frozen=True)
+class RidgeCCA(_Ridge):
+    """A layer's own term is ‖Z‖²."""
+
+    ridge: float = option(1e-3, _HELP)
+
+    name = "ridge_cca"
+    title = "ridge CCA"
+    diagonal = 1
+
+    @property
+    def saturating(self) -> tuple[int, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return () if self.ridge else (0, 1)
+
+    @property
+    def solver(self) -> str:
+        return "auto"
+
+    def prepare(self, layer: Moments, facts: Facts) -> Prepared:
+        axes, covariance = self.whitened(layer, facts.trace)
+        return Prepared(axes, jnp.trace(covariance))
+
+    def compare(self, cross: Float[Array, "pairs i j"], pairs: Pairs, solver: Solver) -> Float[Array, " pairs"]:
+        return nuclear_norm(cross * divide(1, root(pairs.x.own) * root(pairs.y.own))[:, None, None], solver)
+
+    def finish(self, sums: Sums) -> Finished:
+        return clip(sums.core, 0, 1), (sums.x.own > 0) & (sums.y.own > 0)
+
+
+@register(RidgeCCA)
+def ridge_cca(
+    x: Any, y: Any, *, ridge: float = 1e-3, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """`nbs` of the partly whitened layers Z, from 0 to 1: the CCA to train on (Williams et al. 2021).
+
+    Directions that hold more than `ridge` of a layer's variance count alike, and the others less, so it runs from
+    CCA at 0 toward NBS. It has the invariances and the NaN cases of `cka`, and first derivatives only. Those are
+    finite for dead units, low rank and n < d, and keep a layer's rank. Costs as much as `cca`.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(ridge_cca(x, x * [1, 1, 1, 1, 5, 5, 5, 5])), 3)
+    1.0
+    """
+    return score_pair(RidgeCCA(ridge), x, y, mask, reduce, feature_axis)
+
+
+@dataclass(frozen=True)
+class GULP(_Ridge):
+    """A layer's own term is ‖ZᵀZ‖²."""
+
+    ridge: float = option(1e-2, _HELP)
+
+    name = "gulp"
+    title = "GULP"
+    is_distance = True
+    diagonal = 0
+
+    @property
+    def range(self) -> tuple[float, float]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """(e / (e + ridge))² is at most e / (4 ridge), and the e sum to 1."""
+        return 0, (2 * self.ridge) ** -0.5 if self.ridge else math.inf
+
+    def prepare(self, layer: Moments, facts: Facts) -> Prepared:
+        axes, covariance = self.whitened(layer, facts.trace)
+        return Prepared(axes, sum_squares(covariance))
+
+    def finish(self, sums: Sums) -> Finished:
+        terms = sums.x.own + sums.y.own
+        square = terms - 2 * sums.core
+        return root(jnp.where(square > _ROUNDINGS * eps(terms) * terms, square, 0)), (sums.x.own > 0) & (sums.y.own > 0)
+
+
+@register(GULP)
+def gulp(
+    x: Any, y: Any, *, ridge: float = 1e-2, mask: Any = None, reduce: Reduce = "flatten", feature_axis: int = -1
+) -> Float[Array, ""]:
+    """‖ZxZxᵀ − ZyZyᵀ‖, a metric of how far ridge regressions on the two sides differ (Boix-Adsera et al. 2022).
+
+    It runs from 0 to at most 1 / √(2 ridge), and is not squared. It has the invariances and the NaN cases of `cka`,
+    and first derivatives only. In float32 it is 0 below about 1e-3 of ‖ZᵀZ‖. Costs an SVD of each side, and n·dx·dy.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(gulp(x, x[:, :4])), 2)
+    1.85
+    """
+    return score_pair(GULP(ridge), x, y, mask, reduce, feature_axis)

@@ -1,0 +1,170 @@
+"""Representational similarity analysis: a correlation of the distances between samples."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxsim._engine import score_pair
+from jaxsim._inputs.rows import Reduce
+from jaxsim._linalg.basics import divide, eps, gram, root, unit_rows
+from jaxsim._linalg.centring import Counted
+from jaxsim._linalg.distances import from_products
+from jaxsim._linalg.ranks import centred_ranks
+from jaxsim._measures.base import Finished, Invariance, KernelMeasure, Measure, Sums, option
+from jaxsim._measures.registry import register
+
+Distance = Literal["correlation", "cosine", "euclidean", "sqeuclidean"]
+Compare = Literal["spearman", "pearson", "cosine"]
+
+_MOST_SAMPLES = 46_340  # whose distances a 32-bit integer can count
+_ROUNDINGS = 64  # within which all distances count as equal
+_EXACT = 2**24  # the whole numbers that float32 holds
+
+
+@dataclass(frozen=True)
+class RSA(KernelMeasure):
+    """Each distance stands twice in the description, which changes no correlation."""
+
+    distance: str = option("correlation", "the distance between samples", get_args(Distance))
+    compare: str = option("spearman", "how two sets of distances are compared", get_args(Compare))
+
+    name = "rsa"
+    title = "RSA"
+    range = (-1, 1)
+    diagonal = 1
+    fewest_rows = 3
+    also_undefined = "all distances between its rows are equal"
+
+    def __post_init__(self) -> None:
+        for name, choices in (("distance", get_args(Distance)), ("compare", get_args(Compare))):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, but is {getattr(self, name)!r}.")
+
+    @property
+    def invariances(self) -> set[Invariance]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The Euclidean distances claim no "translation", so that whole numbers arrive as they are."""
+        if self.distance == "correlation":
+            return {"scale", "row scale"}
+        return {"scale", "rotation", "padding"} | ({"row scale"} if self.distance == "cosine" else set())
+
+    @property
+    def derivatives(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return 0 if self.compare == "spearman" else 2
+
+    def chance(self) -> Measure | None:
+        return None if self.compare == "cosine" else _Chance(self.distance, self.compare)
+
+    def describe(self, x: Float[Array, "n d"], counted: Counted) -> Float[Array, "n m"]:
+        """Every device finds all distances, since a rank depends on them all."""
+        devices = counted.devices
+        everyone = Counted.of(devices.gather(counted.mask), len(x) * devices.shards)
+        if everyone.samples > _MOST_SAMPLES:
+            raise ValueError(
+                f"rsa takes at most {_MOST_SAMPLES:,} samples, but got {everyone.samples:,}. Use a subset."
+            )
+        keep, rows = everyone.mask, devices.gather(x)
+        pairs = keep[:, None] & keep[None, :] & ~jnp.eye(len(keep), dtype=bool)
+        if self.distance in ("correlation", "cosine"):
+            found = jnp.where(pairs, _angles(rows, everyone, centres=self.distance == "correlation"), 0)
+        else:
+            found = jnp.where(pairs, _squares(rows, everyone), 0)
+        if self.compare == "spearman":
+            ranks = centred_ranks(_with_exact_ties(found, keep).ravel(), pairs.ravel())
+            found = ranks.reshape(found.shape).astype(x.dtype) / float(found.size)
+        else:
+            found = root(found) if self.distance == "euclidean" else found
+            found = _centred(found, pairs) if self.compare == "pearson" else found
+            found = found * divide(1, lax.stop_gradient(jnp.abs(found).max()))
+        return lax.dynamic_slice_in_dim(found, counted.numbers[0], len(x))
+
+    def memory(self, rows: int, samples: int) -> tuple[int, int]:
+        return rows * samples, 8 * samples * samples  # as compiled, with room to spare
+
+    def finish(self, sums: Sums) -> Finished:
+        value, defined = super().finish(sums)
+        return value, defined & (sums.x.scale > 0) & (sums.y.scale > 0)
+
+
+class _Chance(RSA):
+    diagonal = None
+
+    def finish(self, sums: Sums) -> Finished:
+        return jnp.zeros_like(sums.x.scale), sums.x.finite
+
+
+@register(RSA)
+def rsa(
+    x: Any,
+    y: Any,
+    *,
+    distance: Distance = "correlation",
+    compare: Compare = "spearman",
+    mask: Any = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
+) -> Float[Array, ""]:
+    """The correlation of the n(n − 1)/2 distances between the rows of each side (Kriegeskorte et al. 2008); −1 to 1.
+
+    `distance` is "correlation", "cosine", "euclidean" or "sqeuclidean", of rows that are not centred. A row without a
+    direction lies at distance 1 from every other by the first two. `compare` is "spearman" (ties averaged, and no
+    gradient), "pearson" or "cosine". Unchanged by scaling, and by whatever keeps the distances. NaN where `cka` is,
+    for fewer than 3 samples, and where equal distances leave no correlation. Costs n²d, and the memory of `rbf_cka`.
+
+    >>> x = np.random.default_rng(0).normal(size=(200, 8))
+    >>> round(float(rsa(x, x[:, :6])), 2)
+    0.83
+    """
+    return score_pair(RSA(distance, compare), x, y, mask, reduce, feature_axis)
+
+
+def _in_units(x: Float[Array, "n d"]) -> tuple[Float[Array, "n d"], Bool[Array, ""]]:
+    """Rows of order 1; or whole numbers as they are, and that fact.
+
+    Counts and one-hot labels have many equal distances. Rounding would put those in an arbitrary order, so they
+    take a way on which all sums are exact.
+    """
+    largest = lax.stop_gradient(jnp.abs(x).max())
+    small = jnp.all(x == jnp.round(x)) & (lax.stop_gradient(jnp.sum(x * x, axis=1)).max() <= _EXACT / 8)
+    signs = jnp.all((x == 0) | (jnp.abs(x) == largest))
+    scaled = jnp.where(small, x, x * divide(1, largest))
+    return scaled + lax.stop_gradient(jnp.where(signs & ~small, jnp.sign(x) - scaled, 0)), small | signs
+
+
+def _mean(x: Float[Array, "n d"], counted: Counted) -> Float[Array, "1 d"]:
+    return lax.stop_gradient(divide(counted.zero_others(x).sum(axis=0, keepdims=True), counted.count.astype(x.dtype)))
+
+
+def _squares(x: Float[Array, "n d"], counted: Counted) -> Float[Array, "n n"]:
+    x, whole = _in_units(counted.zero_others(x - counted.first_row(lambda row: x[row])[None]))
+    k = gram(x - jnp.where(whole, jnp.round(_mean(x, counted)), _mean(x, counted)))
+    return from_products(k, jnp.diagonal(k), jnp.diagonal(k))
+
+
+def _angles(x: Float[Array, "n d"], counted: Counted, centres: bool) -> Float[Array, "n n"]:
+    """1 − cos, as half the squared distance of unit rows about their mean, which keeps the digits of small angles."""
+    (x, whole), width = _in_units(x - x[:, :1] if centres else x), x.shape[1]
+    sums = x.sum(axis=1) * centres
+    unit = unit_rows(x - sums[:, None] / width)
+    k, empty = gram(jnp.where(whole, x, unit - _mean(unit, counted))), jnp.all(x == 0, axis=1)
+    # Whole numbers are centred and normalised only now, so that equal sums give equal distances.
+    inverse = divide(1, root(width * jnp.diagonal(k) - sums * sums))
+    cosines = (width * k - sums[:, None] * sums[None, :]) * (inverse[:, None] * inverse[None, :])
+    norms = jnp.where(whole, 1, jnp.diagonal(k))
+    distances = from_products(jnp.where(whole, cosines, k), norms, norms) / 2
+    return jnp.where(empty[:, None] | empty[None, :], 1, distances)
+
+
+def _with_exact_ties(distances: Float[Array, "n n"], keep: Bool[Array, " n"]) -> Float[Array, "n n"]:
+    """Symmetric, and with each repeated row at the distances of its first copy: a product may round them apart."""
+    first = jnp.argmax((distances == 0) & keep[None, :], axis=1)
+    return distances[jnp.minimum(first[:, None], first[None, :]), jnp.maximum(first[:, None], first[None, :])]
+
+
+def _centred(distances: Float[Array, "n n"], pairs: Bool[Array, "n n"]) -> Float[Array, "n n"]:
+    """All zeros if they differ by rounding alone."""
+    mean = divide(distances.sum(), pairs.sum().astype(distances.dtype))
+    centred = jnp.where(pairs, distances - mean, 0)
+    return jnp.where(jnp.abs(centred).max() > _ROUNDINGS * eps(mean) * mean, centred, 0)
