@@ -13,7 +13,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax  # noqa: E402
 
 import jaxsim  # noqa: E402
-from benchmarks import accuracy, precision, scaling, speed  # noqa: E402
+from benchmarks import accuracy, families, precision, scaling, speed  # noqa: E402
 from benchmarks.harness import ON_CPU, Bench, OutOfTime, line, seconds  # noqa: E402
 
 SECTIONS = {
@@ -21,12 +21,12 @@ SECTIONS = {
     for f in (
         *(precision.precision, speed.nbs, speed.losses, speed.cka, speed.large, scaling.methods, speed.wide),
         *(speed.tall, speed.neighbours, speed.permutations, speed.latency, scaling.growth, scaling.streaming),
-        *(scaling.compilation, scaling.sweep, accuracy.accuracy),
+        *(families.families, scaling.compilation, scaling.sweep, accuracy.accuracy),
     )
 }
 
 
-ON_REQUEST = {"compilation", "sweep", "accuracy"} | ({"precision", "large", "methods"} if ON_CPU else set())
+ON_REQUEST = {"families", "compilation", "sweep", "accuracy"} | ({"precision", "large", "methods"} if ON_CPU else set())
 
 
 def product_rate(size):

@@ -13,6 +13,7 @@ from jaxsim._linalg.centring import Counted
 
 _SCORES = 2**22  # similarities held at once
 _ROWS = 256  # but never of fewer rows than make an efficient product
+_FAR = -100  # the bias of a row that does not count; all other scores lie between −6 and 4
 
 
 class Directions(NamedTuple):
@@ -48,19 +49,22 @@ def nearest(
 
     `then` maps them a block of rows at a time, so that they need not all be held.
     """
-    x, bias = _search_space(directions, counted)
-    blocks = search_blocks(len(queries), len(x))
+    x = _search_space(directions, counted)
+    blocks, places = search_blocks(len(queries), len(x)), jnp.arange(k)[None]
 
     def block(i: Array) -> Array:
         own = blocks.cut(queries, i)
-        scores = matmul(lax.dynamic_slice_in_dim(x, own[0], len(own)), x.T) + bias[None]
-        return then(lax.top_k(jnp.where(own[:, None] == jnp.arange(len(x))[None], -jnp.inf, scores), k)[1])
+        scores = matmul(lax.dynamic_slice_in_dim(x, own[0], len(own)).at[:, -1].set(1), x.T)
+        # A row is left out of its own results, which saves a pass over the scores.
+        found = lax.top_k(scores, min(k + 1, len(x)))[1]
+        itself = jnp.where(found == own[:, None], jnp.arange(found.shape[1])[None], k).min(axis=1, keepdims=True)
+        return then(jnp.take_along_axis(found, places + (places >= itself), axis=1, mode="clip"))
 
     return blocks.join(lax.map(block, jnp.arange(blocks.count)))
 
 
-def _search_space(directions: Directions, counted: Counted) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:
-    """Vectors and a bias such that xᵢ·xⱼ + biasⱼ orders the j as the cosine does.
+def _search_space(directions: Directions, counted: Counted) -> Float[Array, "n d+1"]:
+    """Vectors, and in a last column a bias, such that xᵢ·xⱼ + biasⱼ orders the j as the cosine does.
 
     Where all rows point nearly the same way, their cosines round to a few values near 1. The distances of
     the unit vectors give the same order, and keep their digits once the mean is removed.
@@ -69,4 +73,5 @@ def _search_space(directions: Directions, counted: Counted) -> tuple[Float[Array
     mean = divide(unit.sum(axis=0), counted.count.astype(unit.dtype))
     narrow = (jnp.sum(mean * mean) > 0.9) & ~directions.zero.any()
     x = unit - jnp.where(narrow, mean, 0)[None]
-    return x, jnp.where(counted.mask, jnp.where(narrow, -jnp.sum(x * x, axis=1) / 2, 0), -jnp.inf)
+    bias = jnp.where(counted.mask, jnp.where(narrow, -jnp.sum(x * x, axis=1) / 2, 0), _FAR)
+    return jnp.concatenate([x, bias[:, None]], axis=1)

@@ -10,17 +10,19 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxsim._engine import score_pair
 from jaxsim._inputs.rows import Reduce
 from jaxsim._linalg.axes import inverse_weights, without_null
-from jaxsim._linalg.basics import clip, divide, eps, matmul, root, sum_squares
+from jaxsim._linalg.basics import clip, divide, eps, in_turn, matmul, root, sum_squares
 from jaxsim._linalg.nuclear import Solver, nuclear_norm
 from jaxsim._measures.base import CovarianceMeasure, Facts, Finished, Moments, Pairs, Prepared, Sums, option
 from jaxsim._measures.registry import register
 
 _HELP = "the share of the variance below which a direction counts less"
+_WELL_CONDITIONED = 1e-2  # the ridge from which a Cholesky factor whitens as well as the far slower SVD
 _ROUNDINGS = 4  # of the terms of a squared distance, below which it counts as 0
 
 
@@ -106,8 +108,16 @@ class GULP(_Ridge):
         return 0, (2 * self.ridge) ** -0.5 if self.ridge else math.inf
 
     def prepare(self, layer: Moments, facts: Facts) -> Prepared:
-        axes, covariance = self.whitened(layer, facts.trace)
-        return Prepared(axes, sum_squares(covariance))
+        if self.ridge < _WELL_CONDITIONED:
+            axes, covariance = self.whitened(layer, facts.trace)
+            return Prepared(axes, sum_squares(covariance))
+        g = layer.covariance()
+        identity = jnp.eye(len(g), dtype=g.dtype)
+        shifted = g + jnp.where(facts.trace > 0, float(self.ridge) * facts.trace, 1) * identity
+        invert = lambda m: solve_triangular(jnp.linalg.cholesky(m), identity, lower=True).T  # noqa: E731
+        v = in_turn(invert, lax.stop_gradient(shifted))
+        axes = matmul(v, inverse_weights(matmul(v.T, matmul(shifted, v)), jnp.diagonal(identity), False))
+        return Prepared(axes, sum_squares(matmul(axes.T, matmul(g, axes))))
 
     def finish(self, sums: Sums) -> Finished:
         terms = sums.x.own + sums.y.own
@@ -122,7 +132,7 @@ def gulp(
     """‖ZxZxᵀ − ZyZyᵀ‖, a metric of how far ridge regressions on the two sides differ (Boix-Adsera et al. 2022).
 
     It runs from 0 to at most 1 / √(2 ridge), and is not squared. It has the invariances and the NaN cases of `cka`,
-    and first derivatives only. In float32 it is 0 below about 1e-3 of ‖ZᵀZ‖. Costs an SVD of each side, and n·dx·dy.
+    and first derivatives only. In float32 it is 0 below about 1e-3 of ‖ZᵀZ‖. Costs n·d² + d³.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(gulp(x, x[:, :4])), 2)

@@ -13,20 +13,20 @@ from jaxsim._linalg.basics import divide, eps, gram, root, unit_rows
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.distances import from_products
 from jaxsim._linalg.ranks import centred_ranks
-from jaxsim._measures.base import Finished, Invariance, KernelMeasure, Measure, Sums, option
+from jaxsim._measures.base import Finished, Invariance, Measure, SampleMeasure, Sums, option
 from jaxsim._measures.registry import register
 
 Distance = Literal["correlation", "cosine", "euclidean", "sqeuclidean"]
 Compare = Literal["spearman", "pearson", "cosine"]
 
-_MOST_SAMPLES = 46_340  # whose distances a 32-bit integer can count
+_MOST_SAMPLES = 65_535  # whose distances a 32-bit integer can count
 _ROUNDINGS = 64  # within which all distances count as equal
 _EXACT = 2**24  # the whole numbers that float32 holds
 
 
 @dataclass(frozen=True)
-class RSA(KernelMeasure):
-    """Each distance stands twice in the description, which changes no correlation."""
+class RSA(SampleMeasure):
+    """The description holds each distance once: for each row, those to the n/2 rows after it, counted in a ring."""
 
     distance: str = option("correlation", "the distance between samples", get_args(Distance))
     compare: str = option("spearman", "how two sets of distances are compared", get_args(Compare))
@@ -61,27 +61,33 @@ class RSA(KernelMeasure):
         """Every device finds all distances, since a rank depends on them all."""
         devices = counted.devices
         everyone = Counted.of(devices.gather(counted.mask), len(x) * devices.shards)
-        if everyone.samples > _MOST_SAMPLES:
-            raise ValueError(
-                f"rsa takes at most {_MOST_SAMPLES:,} samples, but got {everyone.samples:,}. Use a subset."
-            )
-        keep, rows = everyone.mask, devices.gather(x)
-        pairs = keep[:, None] & keep[None, :] & ~jnp.eye(len(keep), dtype=bool)
+        n, keep, rows = everyone.samples, everyone.mask, devices.gather(x)
+        if n > _MOST_SAMPLES:
+            raise ValueError(f"rsa takes at most {_MOST_SAMPLES:,} samples, but got {n:,}. Use a subset.")
         if self.distance in ("correlation", "cosine"):
-            found = jnp.where(pairs, _angles(rows, everyone, centres=self.distance == "correlation"), 0)
+            square = _angles(rows, everyone, centres=self.distance == "correlation")
         else:
-            found = jnp.where(pairs, _squares(rows, everyone), 0)
+            square = _squares(rows, everyone)
+        i, ahead = jnp.arange(n, dtype=jnp.int32)[:, None], jnp.arange(1, max(n // 2, 1) + 1, dtype=jnp.int32)[None, :]
+        j = jnp.where(i + ahead < n, i + ahead, i + ahead - n)
+        pairs = keep[:, None] & (counted.keep is None or keep[j]) & ((2 * ahead < n) | (i < j))
         if self.compare == "spearman":
-            ranks = centred_ranks(_with_exact_ties(found, keep).ravel(), pairs.ravel())
-            found = ranks.reshape(found.shape).astype(x.dtype) / float(found.size)
+            # A product may round a repeated row's distances apart, so it takes those of its first copy.
+            first = jnp.where((square == 0) & keep[None, :], i.T, n - 1).min(axis=1)
+            ranks = centred_ranks(_entries(square, first[i], first[j]), pairs)
+            found = ranks.astype(x.dtype) / float(ranks.size)
         else:
+            found = jnp.where(pairs, _entries(square, i, j), 0)
             found = root(found) if self.distance == "euclidean" else found
             found = _centred(found, pairs) if self.compare == "pearson" else found
             found = found * divide(1, lax.stop_gradient(jnp.abs(found).max()))
         return lax.dynamic_slice_in_dim(found, counted.numbers[0], len(x))
 
+    def match(self, x: Float[Array, "n m"], y: Float[Array, "n m"], counted: Counted) -> Float[Array, ""]:
+        return jnp.sum(x * y, axis=1).sum()
+
     def memory(self, rows: int, samples: int) -> tuple[int, int]:
-        return rows * samples, 8 * samples * samples  # as compiled, with room to spare
+        return rows * samples // 2, 5 * samples * samples  # as compiled, with room to spare
 
     def finish(self, sums: Sums) -> Finished:
         value, defined = super().finish(sums)
@@ -111,7 +117,8 @@ def rsa(
     `distance` is "correlation", "cosine", "euclidean" or "sqeuclidean", of rows that are not centred. A row without a
     direction lies at distance 1 from every other by the first two. `compare` is "spearman" (ties averaged, and no
     gradient), "pearson" or "cosine". Unchanged by scaling, and by whatever keeps the distances. NaN where `cka` is,
-    for fewer than 3 samples, and where equal distances leave no correlation. Costs n²d, and the memory of `rbf_cka`.
+    for fewer than 3 samples, and where equal distances leave no correlation. Costs n²d, and the memory of about five
+    n x n matrices.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(rsa(x, x[:, :6])), 2)
@@ -157,13 +164,12 @@ def _angles(x: Float[Array, "n d"], counted: Counted, centres: bool) -> Float[Ar
     return jnp.where(empty[:, None] | empty[None, :], 1, distances)
 
 
-def _with_exact_ties(distances: Float[Array, "n n"], keep: Bool[Array, " n"]) -> Float[Array, "n n"]:
-    """Symmetric, and with each repeated row at the distances of its first copy: a product may round them apart."""
-    first = jnp.argmax((distances == 0) & keep[None, :], axis=1)
-    return distances[jnp.minimum(first[:, None], first[None, :]), jnp.maximum(first[:, None], first[None, :])]
+def _entries(square: Float[Array, "n n"], i: Array, j: Array) -> Float[Array, "n m"]:
+    """From one triangle, since a product need not be exactly symmetric."""
+    return square.at[jnp.minimum(i, j), jnp.maximum(i, j)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _centred(distances: Float[Array, "n n"], pairs: Bool[Array, "n n"]) -> Float[Array, "n n"]:
+def _centred(distances: Float[Array, "n m"], pairs: Bool[Array, "n m"]) -> Float[Array, "n m"]:
     """All zeros if they differ by rounding alone."""
     mean = divide(distances.sum(), pairs.sum().astype(distances.dtype))
     centred = jnp.where(pairs, distances - mean, 0)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from data import close
 
 import jaxsim
 from benchmarks import reference
@@ -26,6 +27,11 @@ class Case:
     @property
     def reference(self):
         return getattr(reference, self.name)
+
+    def close(self, actual, expected, atol=5e-7, rtol=5e-7, nan=False):
+        """Where float32 swaps two nearly equal distances, a correlation of their ranks jumps, here by up to 9e-6."""
+        ranks = vars(self.traits).get("compare") == "spearman"
+        close(actual, expected, max(atol, 3e-5 * ranks), rtol, nan)
 
     def matrix(self, a, b):
         return reference.matrix(self.reference, a, b)

@@ -42,8 +42,8 @@ def test_it_is_exported_and_has_a_reference(case):
 @each_measure()
 def test_value_and_symmetry(case):
     assert score(case, X, Y).dtype == np.float32
-    close(score(case, X, Y), case.reference(X, Y))
-    close(score(case, Y, X), case.reference(Y, X))
+    case.close(score(case, X, Y), case.reference(X, Y))
+    case.close(score(case, Y, X), case.reference(Y, X))
     assert np.isclose(case.reference(X, Y), case.reference(Y, X), rtol=1e-9) == case.traits.symmetric
 
 
@@ -51,10 +51,10 @@ def test_value_and_symmetry(case):
 def test_exactly_the_declared_invariances(case):
     for name, change in CHANGES.items():
         x, y = change(X), change(Y)
-        close(score(case, x, y), case.reference(x, y), 2e-6, 2e-6)
+        case.close(score(case, x, y), case.reference(x, y), 2e-6, 2e-6)
         assert np.isclose(case.reference(x, y), case.reference(X, Y), rtol=1e-6) == (name in case.traits.invariances)
     if "padding" in case.traits.invariances:
-        close(score(case, X * (np.arange(16) < 9)[None], Y), case.reference(X[:, :9], Y))
+        case.close(score(case, X * (np.arange(16) < 9)[None], Y), case.reference(X[:, :9], Y))
 
 
 @each_measure()
@@ -64,22 +64,22 @@ def test_range_and_diagonal(case):
         x = normal(64, 16, seed=seed)
         assert all(low <= score(case, x, y) <= high for y in (x, -x, x @ rotation(16, seed), Y))
         if case.traits.diagonal is not None:
-            close(score(case, x, x), case.traits.diagonal)
+            case.close(score(case, x, x), case.traits.diagonal)
 
 
 @each_measure()
 def test_extreme_scales(case):
     for scale in (1e-25, 1e-7, 1e4, 1e25):
-        close(score(case, X * scale, Y * scale) / case.reference(X * scale, Y * scale), 1)
+        case.close(score(case, X * scale, Y * scale) / case.reference(X * scale, Y * scale), 1)
         if "scale" in case.traits.invariances:
-            close(score(case, X * scale, Y / scale), case.reference(X, Y))
+            case.close(score(case, X * scale, Y / scale), case.reference(X, Y))
 
 
 @each_measure(lambda traits: traits.centred)
 def test_an_offset_costs_no_digits(case):
     for offset in (30, 100, 1e5):
-        close(score(case, X + offset, Y - offset), case.reference(X + offset, Y - offset))
-    close(score(case, X.astype(np.float64) + 1e9, Y), case.reference(X, Y))
+        case.close(score(case, X + offset, Y - offset), case.reference(X + offset, Y - offset))
+    case.close(score(case, X.astype(np.float64) + 1e9, Y), case.reference(X, Y))
 
 
 @each_measure()
@@ -87,7 +87,7 @@ def test_masked_rows_are_deleted_whatever_they_hold(case):
     mask = np.arange(64) % 3 > 0
     x, y = np.where(mask[:, None], X, np.nan), np.where(mask[:, None], Y.astype(np.float64), 1e300)
     with np.errstate(all="raise"):
-        close(score(case, x, y, mask * 0.5), case.reference(X[mask], Y[mask]))
+        case.close(score(case, x, y, mask * 0.5), case.reference(X[mask], Y[mask]))
 
 
 @each_measure()
@@ -100,14 +100,16 @@ def test_undefined_is_nan(case):
     assert defined == [False] * fewest + [True]
     constant = np.broadcast_to(X[0] + 0.1, X.shape)
     for pair in ((constant, Y), (Y, constant)):  # it has no shape, but it has a size
-        close(score(case, *pair), np.nan if "scale" in case.traits.invariances else case.reference(*pair), nan=True)
+        case.close(
+            score(case, *pair), np.nan if "scale" in case.traits.invariances else case.reference(*pair), nan=True
+        )
 
 
 @each_family(quick=looks_once)
 def test_wide_against_narrow_under_jit_and_vmap(case):
     x, y, z = related(20, (50, 7, 7))
     values = jax.jit(jax.vmap(case.function, (0, None)))(np.stack([y, z]), x)
-    close(values, [case.reference(y, x), case.reference(z, x)])
+    case.close(values, [case.reference(y, x), case.reference(z, x)])
 
 
 @pytest.mark.timeout(120, method="thread")
@@ -117,14 +119,14 @@ def test_vmap_does_not_deadlock(case):
     x, y = normal(2, 4, 256, 128)
     f = jax.jit(jax.vmap(case.function))
     for _ in range(3):
-        close(f(x, y)[3], case.reference(x[3], y[3]), 2e-6)
+        case.close(f(x, y)[3], case.reference(x[3], y[3]), 2e-6)
 
 
 @each_family()
 def test_narrow_dtypes_are_computed_in_float32(case):
     x, y = X.astype(jnp.bfloat16), (Y * 20).astype(np.int8)
     assert case.function(x, y).dtype == np.float32
-    close(case.function(x, y), case.reference(x, y))
+    case.close(case.function(x, y), case.reference(x, y))
 
 
 @each_family()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cases import each_family, each_measure, ignore_saturation, looks_once
 from collectives import races
-from data import close, related
+from data import related
 
 import jaxsim
 from jaxsim import stats, streaming
@@ -30,7 +30,7 @@ def check_one_set(case):
     if case.traits.diagonal is not None:
         assert np.all(np.diag(result)[:3] == case.traits.diagonal)
         np.fill_diagonal(expected, case.traits.diagonal)
-    close(result[:3, :3], expected, 2e-6, 2e-6)
+    case.close(result[:3, :3], expected, 2e-6, 2e-6)
     assert np.array_equal(result, result.T, equal_nan=True) == case.traits.symmetric
     for undefined in (3, 4) if "scale" in case.traits.invariances else (4,):
         assert np.isnan(result[undefined]).all() and np.isnan(result[:, undefined]).all()
@@ -38,7 +38,7 @@ def check_one_set(case):
 
 def check_two_sets(case):
     a, b = related(37, (50, 3000, 5)), related(37, (12, 12), seed=1)
-    close(jaxsim.pairwise(a, b, measure=case.name), case.matrix(a, b))
+    case.close(jaxsim.pairwise(a, b, measure=case.name), case.matrix(a, b))
 
 
 @each_measure()
@@ -69,7 +69,7 @@ def streamed(*sets):
 @each_measure()
 def test_a_stream_gives_it_or_says_why_not(case):
     if estimator_of(case.traits) == "exact":
-        close(
+        case.close(
             streaming.compute(streamed(A, B), measure=case.name),
             case.matrix(*([x[:96] for x in s] for s in (A, B))),
             2e-6,
@@ -87,7 +87,7 @@ def test_a_streamed_set_against_itself(case, hardware, plan):
     expected = case.matrix(*[[x[:96] for x in A]] * 2)
     if case.traits.diagonal is not None:
         np.fill_diagonal(expected, case.traits.diagonal)
-    close(streaming.compute(streamed(A), measure=case.name), expected, 2e-6, 2e-6)
+    case.close(streaming.compute(streamed(A), measure=case.name), expected, 2e-6, 2e-6)
 
 
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
@@ -101,7 +101,7 @@ def test_sharded(case, kind, hardware, plan):
     arguments = jax.device_put((A, B, MASK), jax.NamedSharding(mesh, jax.P("data")))
     f = jax.jit(lambda a, b, mask: jaxsim.pairwise(a, b, measure=case.name, mask=mask))
     compiled = f.lower(*arguments).compile()
-    close(compiled(*arguments), case.matrix([x[MASK] for x in A], [y[MASK] for y in B]), 2e-6, 2e-6)
+    case.close(compiled(*arguments), case.matrix([x[MASK] for x in A], [y[MASK] for y in B]), 2e-6, 2e-6)
     if isinstance(case.traits, CovarianceMeasure):  # no layer is gathered
         for shape in re.findall(r"= f32\[([\d,]+)\]\S* all-gather", compiled.as_text()):
             assert math.prod(map(int, shape.split(","))) < A[0].size
@@ -128,4 +128,4 @@ def test_the_null_is_that_of_recomputing_each_permutation(case):
     else:
         p, calibrated = 1 / 20, (value - np.quantile(null, 0.95)) / (1 - np.quantile(null, 0.95))
     test = stats.permutation_test(x, y, key=key, measure=case.name, permutations=19)
-    close(test, [value, null.mean(), null.std(), p, calibrated], 2e-6, 2e-6)
+    case.close(test, [value, null.mean(), null.std(), p, calibrated], 2e-6, 2e-6)

@@ -16,7 +16,7 @@ def entropies(directions: Directions, classes: Classes, sizes: tuple[int, ...]) 
     most = max([size for size in sizes if size < n], default=1)
 
     def of_block(near: Array) -> Array:
-        labels = classes.codes[near]  # first: a slice directly after the search makes the compiler sort whole rows
+        labels = classes.codes[near]
         return jnp.stack([_entropy(labels[:, :size], len(classes.sizes), dtype) for size in sizes], 1)
 
     found = nearest(directions, classes.counted, most, jnp.arange(n), of_block).T
