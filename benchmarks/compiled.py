@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import jaxsim
 from benchmarks.programs import CHIPS, work_of
 from jaxsim._hardware import CPU, hardware_of
+from jaxsim._measures.registry import MEASURES
 
 
 @dataclass
@@ -68,8 +69,10 @@ JOBS = {
     "nbs-large": Job(pairs("nbs"), (32, 32), 8192, 4096, seconds=25),
     "cka-large-1gib": Job(pairs("cka", memory_limit=2**30), (32, 32), 8192, 4096, 2**30, branches=True),
     "nbs-large-2gib": Job(pairs("nbs", memory_limit=2**31), (32, 32), 8192, 4096, 2**31, branches=True),
-    "cca": Job(pairs("cca"), (13, 7), 2048, products_only=False),
-    "mutual_knn": Job(pairs("mutual_knn"), (13, 7), 2048),
+    **{
+        name: Job(pairs(name), (13, 7), 2048, products_only=not name.endswith(("cca", "r2", "sqrt_cka")))
+        for name in sorted(MEASURES.keys() - {"cka", "nbs"})
+    },
 }
 
 
@@ -116,12 +119,12 @@ def main():
     jax.config.update("jax_platforms", "cpu")
     device = chip.device()
     print(f"Compiled for {chip.name} by JAX {jax.__version__}. Nothing ran: the products are calculated at peak rates.")
-    print(f"{'':20}{'compile':>10}{'memory':>12}{'branches':>10}{'products':>12}  solver calls")
+    print(f"{'':22}{'compile':>10}{'memory':>12}{'branches':>10}{'products':>12}  solver calls")
     for name in arguments.jobs or JOBS:
         row = rows[name] = compile_job(JOBS[name], chip, device)
         solvers = ", ".join(f"{calls} x {solver}" for solver, calls in row["solvers"].items())
         print(
-            f"{name:20}{row['compile_cpu_s']:8.1f} s{row['memory_bytes'] / 2**20:8.0f} MiB{row['branches']:10}"
+            f"{name:22}{row['compile_cpu_s']:8.1f} s{row['memory_bytes'] / 2**20:8.0f} MiB{row['branches']:10}"
             f"{row['calculated_products_s']:10.3g} s  {solvers}",
             flush=True,
         )

@@ -62,7 +62,7 @@ def permutation_test(
 
     The p-value is at least 1 / (permutations + 1), and NaN where the score is. Padded sequences change places
     only with sequences of the same mask, which keeps the test exact. The layers are prepared once, so a
-    permutation costs about n² for CKA, one solve for NBS, and one search for a neighbour measure. `measure` may
+    permutation costs about n² for CKA, one solve for NBS, and n²d for RSA and the neighbours. `measure` may
     be your own function, as in `pairwise`: larger must mean more alike, and `calibrated` takes 1 as the top.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))

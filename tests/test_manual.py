@@ -77,7 +77,7 @@ def test_notebooks(path, monkeypatch):
 @pytest.mark.slow
 def test_the_benchmark(tmp_path):
     sections = "precision nbs losses cka large methods wide tall neighbours permutations latency growth streaming"
-    sections += " compilation sweep accuracy"
+    sections += " families compilation sweep accuracy"
     command = [sys.executable, "-m", "benchmarks", *sections.split(), "--quick", "--json", tmp_path / "out.json"]
     subprocess.run(command, cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]

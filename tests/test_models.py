@@ -41,6 +41,23 @@ def test_values(n):
             close(jaxsim.pairwise(a, b, measure="nbs", method=method), expected, 1e-5, 0)
 
 
+@pytest.mark.parametrize(
+    "name, bound",
+    [
+        ("svcca", 1e-6),
+        ("pwcca", 2e-3),
+        ("ridge_cca", 2e-6),
+        ("gulp", 2e-5),
+        ("rsa", 1e-6),
+        ("cknna", 2e-3),
+        ("distance_correlation", 1e-5),
+    ],
+)
+def test_the_other_families(name, bound):
+    x, *others = (states(model)[i][:2048] for model, i in ((GPT2, 3), (GPT2, 4), (BERT, 6)))
+    close(jaxsim.pairwise([x], others, measure=name), reference.matrix(getattr(reference, name), [x], others), bound, 0)
+
+
 @pytest.mark.parametrize("n", [256, 1024])
 @pytest.mark.parametrize("model", [GPT2, BERT])
 def test_nbs_gradient(model, n):

@@ -57,6 +57,8 @@ def working_memory(f, *arguments):
         ("rbf_cka", 1024, [64] * 12, 64),
         ("cca", 20_000, [256] * 3, 16),
         ("mutual_knn", 20_000, [64] * 2, 128),
+        ("pwcca", 1024, [256] * 6, 16),
+        ("rsa", 1024, [64] * 12, 32),
     ],
 )
 def test_memory_stays_under_the_limit(name, n, widths, mebibytes):

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jaxsim._capture.choice import Choice, Wanted
-from jaxsim._capture.outcome import chosen_layers, warn_if_samples_are_not_first
+from jaxsim._capture.outcome import chosen_layers
 from jaxsim._capture.recorder import Recorder, first_array, with_hidden
+from jaxsim._capture.suspects import warn_if_samples_are_not_first
 
 _KEY = "jaxsim "
 _RUNS = itertools.count()

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 
-from jaxsim._capture.choice import Choice, Wanted
-from jaxsim._capture.outcome import calls_by_name, chosen_layers, warn_if_samples_are_not_first, warn_of_training
+from jaxsim._capture.choice import Choice, Tree, Wanted
+from jaxsim._capture.outcome import chosen_layers
 from jaxsim._capture.recorder import Recorder, first_array, with_hidden
+from jaxsim._capture.shared import calls_by_name
+from jaxsim._capture.suspects import warn_if_samples_are_not_first, warn_of_training
 from jaxsim._inputs.arrays import is_traced
 
 _RECIPE = (
@@ -69,19 +71,24 @@ def nnx(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ordered
         plain, choice, lambda carried: run(nnx.clone(start), copied(before), copied(values), carried)
     )
 
-    tree, names = recorder.tree, {name: name for name in modules}
-    for paths in nnx.find_duplicates(model, only=nnx.Module):
-        group = list(map(_name, paths))
-        for first in modules.keys() & group:
-            inside = [name for name in modules if first in (name, *tree.ancestors(name))]
-            names |= {other + name.removeprefix(first): name for other in group for name in inside}
-    tree.first_names = names
+    tree = recorder.tree
+    tree.first_names = _first_names(tree, nnx.find_duplicates(model, only=nnx.Module))
     finished = [x.module for x in recorder.outputs()[0].values()]
     found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(finished, tree))
     warn_if_samples_are_not_first(found, recorder)
     if not is_traced(jax.tree.leaves(found)):
         warn_of_training(list(training))
     return found
+
+
+def _first_names(tree: Tree, duplicates: list[list[tuple]]) -> dict[str, str]:
+    names = {name: name for name in tree.modules}
+    for paths in duplicates:
+        group = list(map(_name, paths))
+        for first in tree.modules.keys() & group:
+            inside = [name for name in tree.modules if first in (name, *tree.ancestors(name))]
+            names |= {other + name.removeprefix(first): name for other in group for name in inside}
+    return names
 
 
 def _name(path: tuple) -> str:

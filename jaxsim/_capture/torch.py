@@ -5,8 +5,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from jaxsim._capture.choice import Choice, Wanted
-from jaxsim._capture.outcome import calls_by_name, chosen_layers, warn_if_samples_are_not_first, warn_of_training
+from jaxsim._capture.outcome import chosen_layers
 from jaxsim._capture.recorder import Recorder, first_array
+from jaxsim._capture.shared import calls_by_name
+from jaxsim._capture.suspects import warn_if_samples_are_not_first, warn_of_training
 from jaxsim._inputs.names import select
 
 _COMPILED = "_orig_mod"  # what torch.compile adds to a module's path
@@ -26,9 +28,7 @@ def torch(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Order
     choice, recorder = Choice.of(layers), Recorder(".", (args, kwargs))
     is_packed = lambda x: isinstance(x, PackedSequence)  # noqa: E731
     modules, names = _modules(model, keep_wrappers=any(_COMPILED in pattern for pattern in choice.patterns))
-    # A list or dict of modules has no `forward` of its own, and is never called.
-    has_forward = lambda m: any("forward" in vars(x) for x in (m, *type(m).__mro__) if x is not torch.nn.Module)  # noqa: E731
-    recorder.tree.modules.update({name: module for name, module in modules.items() if has_forward(module)})
+    recorder.tree.modules.update({name: module for name, module in modules.items() if _has_forward(module)})
     recorder.tree.first_names = names
     patterns = [pattern.partition("#")[0] for pattern in choice.patterns]
     kept = {names[name] for name in select(list(names), patterns)} | choice.tested(recorder.tree)
@@ -73,6 +73,13 @@ def _modules(model: Any, keep_wrappers: bool) -> tuple[dict[str, Any], dict[str,
     first: dict[int, str] = {}
     names = {name: first.setdefault(id(module), name) for name, module in by_name.items()}
     return {name: by_name[name] for name in first.values()}, names
+
+
+def _has_forward(module: Any) -> bool:
+    """A list or dict of modules has none of its own, and is never called."""
+    import torch
+
+    return any("forward" in vars(x) for x in (module, *type(module).__mro__) if x is not torch.nn.Module)
 
 
 def _dense_copy(x: Any, model_input: Any) -> Any:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-_SORTED = 2**17  # values; above this a CPU counts them in bins, since XLA sorts slowly there
+_SORTED = 2**15  # values; above this a CPU counts them in bins, since XLA sorts slowly there
 _LOW_BITS = 15  # of a float32, which the first bins do not see
 _BINS = 2**17  # of the second kind; their counts stay in the cache
 

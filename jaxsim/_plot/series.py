@@ -4,22 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, ValuesView
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from itertools import cycle
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxsim._inputs.layers import warn_if_guessed
-from jaxsim._plot.axes import (
-    PLAIN,
-    depths,
-    labels_of,
-    legend,
-    new_figure,
-    room,
-    styled,
-    title_of,
-    values_of,
-)
+from jaxsim._plot.axes import PLAIN, depths, labels_of, legend, new_figure, room, styled, title_of, values_of
 from jaxsim._results import LayerSeries
 
 if TYPE_CHECKING:
@@ -40,9 +31,9 @@ def series(
     """Draw scores against depth; `style` goes to `plot`. A mapping names several models, which share the axes.
 
     A series with a leading axis, or a list of series, is a log of training: it gets a line for each layer, against
-    the numbers in `steps`. `error` draws a band of that half-width, and has the form of `result`, or is an array;
-    `steps` too may be a mapping by model.
-    Models of different depths meet by relative depth. A point of `adjacent` stands at the later of its two layers.
+    the numbers in `steps`. `error` draws a band of that half-width, and has the form of `result`, or is an array.
+    `steps` too may be a mapping. Models of different depths meet by relative depth. A point of `adjacent` stands at
+    the later of its two layers.
     Series drawn one after another on one `ax` meet by position, and the longest names the ticks.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -52,54 +43,70 @@ def series(
     given = dict(result) if isinstance(result, Mapping) else {None: result}
     if not given:
         raise ValueError("The mapping names no series.")
-    if (
-        isinstance(result, Mapping)
-        and error is not None
-        and not (isinstance(error, Mapping) and error.keys() <= given.keys())
-    ):
+    if error is not None and not (error.keys() <= given.keys() if isinstance(error, Mapping) else None in given):
         raise ValueError(f"error must be a mapping with keys among {list(given)}.")
-    models = {name: _stacked(x) for name, x in given.items()}
-    errors = [error.get(name) if isinstance(error, Mapping) else error for name in given]
-    counts = [steps.get(name) if isinstance(steps, Mapping) else steps for name in given]
-    counts = [None if own is None else np.asarray(list(own)) for own in counts]
-    values = [values_of(x, LayerSeries, (1, 2)) for x in models.values()]
-    logged, names = values[0].ndim == 2, [x.names for x in models.values()]
-    if any(y.ndim != values[0].ndim for y in values):
+    own = lambda x, model: x.get(model) if isinstance(x, Mapping) else x  # noqa: E731
+    curves = [_Curve.of(model, x, own(steps, model), own(error, model)) for model, x in given.items()]
+    if len({curve.values.ndim for curve in curves}) > 1:
         raise ValueError("Either all the series are logged over steps, or none is.")
-    for own, y in zip(counts, values, strict=True):
-        if own is not None and not (logged and own.shape == y.shape[:1]):
-            raise ValueError(
-                f"steps needs one number for each logged series, but has shape {own.shape} for values of shape "
-                f"{y.shape}. For a log, pass a list of series, or one whose values are (steps, layers)."
-            )
-    space = max(map(room, names))
+    logged, space = curves[0].values.ndim == 2, max(room(curve.names) for curve in curves)
     ax = ax or new_figure(6 + 0.7 * space + logged, 3.5 + 0.7 * space * (not logged)).subplots()
     earlier = filter(None, ax.get_ylabel().split(", ") if ax.lines else ())
-    ax.set_ylabel(", ".join(dict.fromkeys([*earlier, *(title_of(x.measure) for x in models.values())])), **PLAIN)
-    if logged:
-        ax.set_xlabel("step")
-        places = [np.arange(len(y)) if own is None else own for own, y in zip(counts, values, strict=True)]
-    else:
-        for own in names:
-            warn_if_guessed(own)
-        places = depths(ax, names, 30, ticks=all(np.size(line.get_xdata()) <= len(names[0]) for line in ax.lines))
-
-    keys = []
-    for k, (model, x, y, spread) in enumerate(zip(models, places, values, errors, strict=True)):
-        if logged:
-            lines = ax.plot(x, y, **(style if model is None else _in_style(style, linestyle=_DASHES[k % len(_DASHES)])))
-            _colour_by_depth(lines, style, anew=model is not None)
-            labels = [name if model is None else f"{model}: {name}" for name in labels_of(names[k])]
-            keys += zip(lines, labels, strict=True)
-        else:
-            lines = ax.plot(x, y, **styled(style, marker="o"))
-            keys += [(lines[0], str(model))] * (model is not None)
-        if spread is not None:
-            _bands(ax, lines, x, y, _by_name(_stacked(spread), names[k]))
-    if keys:
-        outside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": 8}
-        legend(ax, keys, **(outside | {"ncols": -(-len(keys) // _LEGEND_ROWS)} if logged else {}))
+    ax.set_ylabel(", ".join(dict.fromkeys([*earlier, *(curve.title for curve in curves)])), **PLAIN)
+    (_against_steps if logged else _against_depth)(ax, curves, style)
     return ax
+
+
+class _Curve(NamedTuple):
+    model: str | None
+    title: str
+    names: tuple[str, ...]
+    values: np.ndarray
+    steps: np.ndarray
+    error: np.ndarray | None
+
+    @staticmethod
+    def of(model: Any, result: Any, steps: Any, error: Any) -> _Curve:
+        result = _stacked(result)
+        values = values_of(result, LayerSeries, (1, 2))
+        numbers = np.arange(len(values)) if steps is None else np.asarray(list(steps))
+        if steps is not None and (values.ndim, numbers.shape) != (2, values.shape[:1]):
+            raise ValueError(
+                f"steps needs one number for each logged series, but has shape {numbers.shape} for values of shape "
+                f"{values.shape}. For a log, pass a list of series, or one whose values are (steps, layers)."
+            )
+        error = None if error is None else _by_name(_stacked(error), result.names)
+        if error is not None and error.shape not in ((), values.shape):
+            raise ValueError(f"error must have the shape {values.shape} of the values, but has {error.shape}.")
+        return _Curve(
+            None if model is None else str(model), title_of(result.measure), result.names, values, numbers, error
+        )
+
+
+def _against_depth(ax: Axes, curves: list[_Curve], style: dict[str, Any]) -> None:
+    names, keys = [curve.names for curve in curves], []
+    longest = all(np.size(line.get_xdata()) <= len(names[0]) for line in ax.lines)
+    for curve, x in zip(curves, depths(ax, names, 30, ticks=longest), strict=True):
+        warn_if_guessed(curve.names)
+        lines = ax.plot(x, curve.values, **styled(style, marker="o"))
+        _bands(ax, lines, x, curve)
+        keys += [] if curve.model is None else [(lines[0], curve.model)]
+    if keys:
+        legend(ax, keys)
+
+
+def _against_steps(ax: Axes, curves: list[_Curve], style: dict[str, Any]) -> None:
+    keys = []
+    for curve, dashes in zip(curves, cycle(_DASHES), strict=False):
+        named = curve.model is not None
+        own = styled(style, linestyle=dashes) if named and "ls" not in style else style
+        lines = ax.plot(curve.steps, curve.values, **own)
+        _colour_by_depth(lines, style, anew=named)
+        _bands(ax, lines, curve.steps, curve)
+        keys += zip(lines, (f"{curve.model}: " * named + name for name in labels_of(curve.names)), strict=True)
+    ax.set_xlabel("step")
+    columns = -(-len(keys) // _LEGEND_ROWS)
+    legend(ax, keys, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8, ncols=columns)
 
 
 def _stacked(result: Any) -> Any:
@@ -119,10 +126,6 @@ def _by_name(error: Any, names: tuple[str, ...]) -> np.ndarray:
     return np.asarray(error)[..., [error.names.index(name) for name in names]]
 
 
-def _in_style(style: dict[str, Any], linestyle: str) -> dict[str, Any]:
-    return style if "ls" in style else styled(style, linestyle=linestyle)
-
-
 def _colour_by_depth(lines: list[Any], style: dict[str, Any], anew: bool) -> None:
     """The usual colours repeat after ten lines, and would differ between models."""
     from matplotlib import colormaps
@@ -132,8 +135,8 @@ def _colour_by_depth(lines: list[Any], style: dict[str, Any], anew: bool) -> Non
             line.set_color(colormaps["viridis"](depth))
 
 
-def _bands(ax: Axes, lines: list[Any], x: np.ndarray, y: np.ndarray, error: np.ndarray) -> None:
-    if error.shape not in ((), y.shape):
-        raise ValueError(f"error must have the shape {y.shape} of the values, but has {error.shape}.")
-    for line, low, high in zip(lines, *((y + sign * error).reshape(len(y), -1).T for sign in (-1, 1)), strict=True):
-        ax.fill_between(x, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+def _bands(ax: Axes, lines: list[Any], x: np.ndarray, curve: _Curve) -> None:
+    if curve.error is not None:
+        ends = ((curve.values + sign * curve.error).reshape(len(x), -1).T for sign in (-1, 1))
+        for line, low, high in zip(lines, *ends, strict=True):
+            ax.fill_between(x, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
