@@ -97,7 +97,7 @@ if __name__ == "__main__":
         (64, 16, "tokens"),
         (128, 16, "dominant samples"),
     ]:
-        for measure in ("cka", "nbs", "cca", "rsa", "mutual_knn"):
+        for measure in ("cka", "nbs", "cca", *("rsa", "mutual_knn") * (case[0] < 512)):  # those two cost n²
             if measure != "cca" or case[1] < case[0] / 2:  # or it is 1 for any data
                 ratios = (f"{error_over_spread(measure, s, 400, *case):.2f} at {s}" for s in (0, 0.5, 0.9))
                 print(f"standard error over spread, {measure}, {case}:", ", ".join(ratios), flush=True)
