@@ -48,7 +48,9 @@ class RSA(SampleMeasure):
         """The Euclidean distances claim no "translation", so that whole numbers arrive as they are."""
         if self.distance == "correlation":
             return {"scale", "row scale"}
-        return {"scale", "rotation", "padding"} | ({"row scale"} if self.distance == "cosine" else set())
+        if self.distance == "cosine":
+            return {"scale", "rotation", "padding", "row scale"}
+        return {"scale", "rotation", "padding"}
 
     @property
     def derivatives(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
