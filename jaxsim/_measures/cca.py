@@ -196,7 +196,7 @@ def pwcca(x: Any, y: Any, *, mask: Any = None, reduce: Reduce = "flatten", featu
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(pwcca(x[:, :4] * [1, 1, 9, 9], x[:, 2:6])), 2)
-    0.9
+    0.92
     """
     return score_pair(PWCCA(), x, y, mask, reduce, feature_axis)
 

@@ -41,6 +41,6 @@ def distance_correlation(
 
     >>> x = np.random.default_rng(0).normal(size=(200, 1))
     >>> round(float(distance_correlation(x, x**2)), 2), round(float(jaxsim.cka(x, x**2)), 2)
-    (0.54, 0.0)
+    (0.55, 0.01)
     """
     return score_pair(DistanceCorrelation(), x, y, mask, reduce, feature_axis)

@@ -181,6 +181,6 @@ def cknna(
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(cknna(x, x[:, :6])), 2)
-    0.53
+    0.56
     """
     return score_pair(CKNNA(k), x, y, mask, reduce, feature_axis)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxsim._engine import score_pair
 from jaxsim._inputs.rows import Reduce
 from jaxsim._linalg.axes import inverse_weights, without_null
-from jaxsim._linalg.basics import clip, divide, eps, in_turn, matmul, root, sum_squares
+from jaxsim._linalg.basics import clip, divide, eps, fused_sum, in_turn, matmul, root, sum_squares
 from jaxsim._linalg.nuclear import Solver, nuclear_norm
 from jaxsim._measures.base import CovarianceMeasure, Facts, Finished, Moments, Pairs, Prepared, Sums, option
 from jaxsim._measures.registry import register
@@ -114,10 +114,14 @@ class GULP(_Ridge):
         g = layer.covariance()
         identity = jnp.eye(len(g), dtype=g.dtype)
         shifted = g + jnp.where(facts.trace > 0, float(self.ridge) * facts.trace, 1) * identity
-        invert = lambda m: solve_triangular(jnp.linalg.cholesky(m), identity, lower=True).T  # noqa: E731
+
+        def invert(m: Array) -> Array:
+            return solve_triangular(jnp.linalg.cholesky(m), jnp.eye(len(m), dtype=m.dtype), lower=True).T
+
         v = in_turn(invert, lax.stop_gradient(shifted))
         axes = matmul(v, inverse_weights(matmul(v.T, matmul(shifted, v)), jnp.diagonal(identity), False))
-        return Prepared(axes, sum_squares(matmul(axes.T, matmul(g, axes))))
+        # XLA for CPUs would merge a plain sum with the products before it, and run all three ten times slower.
+        return Prepared(axes, fused_sum(layer.covariance(axes) ** 2, 1).sum())
 
     def finish(self, sums: Sums) -> Finished:
         terms = sums.x.own + sums.y.own

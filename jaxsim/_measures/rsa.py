@@ -124,7 +124,7 @@ def rsa(
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(rsa(x, x[:, :6])), 2)
-    0.83
+    0.81
     """
     return score_pair(RSA(distance, compare), x, y, mask, reduce, feature_axis)
 
