@@ -193,3 +193,9 @@ def test_matched_layers_keep_one_product_each(tmp_path):
         streaming.compute(replace(state, version=np.int32(3)))
     with pytest.raises(ValueError, match="as many layers in a as in b"):
         streaming.init(A, B, pairs="matched")
+
+
+@pytest.mark.slow
+def test_many_layers_of_one_width():
+    a = related(66, [3] * 18 + [4])
+    close(streaming.compute(stream(a, B, cuts=(32,))), reference.matrix(reference.cka, a, B))

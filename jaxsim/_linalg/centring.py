@@ -38,6 +38,11 @@ class Counted:
         """The places of this device's rows among those of all devices."""
         return jnp.arange(self.samples) + (self.samples * self.devices.index if self.devices.split else 0)
 
+    def everyone(self) -> "Counted":
+        """The rows of all devices, as one device sees them once they are gathered."""
+        keep = None if self.keep is None else self.devices.gather(self.keep)
+        return Counted.of(keep, self.samples * self.devices.shards)
+
     def zero_others(self, x: Float[Array, "rows features"], rows: Cut = whole) -> Float[Array, "rows features"]:
         return x if self.keep is None else jnp.where(rows(self.keep, 0)[:, None], x, 0)
 

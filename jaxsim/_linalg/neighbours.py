@@ -30,7 +30,7 @@ class Directions(NamedTuple):
         finite = jnp.isfinite(z).all()
         z = jnp.where(finite, z, 0)
         unit = unit_rows(z)
-        spread = jnp.sum(counted.zero_others(unit - unit[counted.mask.argmax()][None]) ** 2, axis=1).max()
+        spread = jnp.sum(counted.zero_others(unit - counted.first_row(lambda row: unit[row])[None]) ** 2, axis=1).max()
         return Directions(unit, counted.mask & jnp.all(z == 0, axis=1), spread > (4 * eps(z)) ** 2)
 
 

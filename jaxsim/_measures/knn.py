@@ -40,9 +40,8 @@ class _Neighbours(SampleMeasure):
         return max(self.k + 1, self.fewest_rows)
 
     def search(self, x: Float[Array, "n d"], counted: Counted) -> tuple[Neighbours, Directions]:
-        devices = counted.devices
-        everyone = Counted.of(devices.gather(counted.mask), len(x) * devices.shards)
-        directions = Directions.of(devices.gather(x), everyone)
+        everyone = counted.everyone()
+        directions = Directions.of(counted.devices.gather(x), everyone)
         found = nearest(directions, everyone, min(self.k, everyone.samples), counted.numbers)
         return jnp.where(directions.usable & counted.mask[:, None], found, -1), directions
 

@@ -61,9 +61,8 @@ class RSA(SampleMeasure):
 
     def describe(self, x: Float[Array, "n d"], counted: Counted) -> Float[Array, "n m"]:
         """Every device finds all distances, since a rank depends on them all."""
-        devices = counted.devices
-        everyone = Counted.of(devices.gather(counted.mask), len(x) * devices.shards)
-        n, keep, rows = everyone.samples, everyone.mask, devices.gather(x)
+        everyone, rows = counted.everyone(), counted.devices.gather(x)
+        n, keep = everyone.samples, everyone.mask
         if n > _MOST_SAMPLES:
             raise ValueError(f"rsa takes at most {_MOST_SAMPLES:,} samples, but got {n:,}. Use a subset.")
         if self.distance in ("correlation", "cosine"):

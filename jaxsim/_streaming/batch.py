@@ -1,6 +1,7 @@
 """One batch as a state of its own."""
 
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.centring import center
 from jaxsim._measures.debiased import DebiasedCKA
 from jaxsim._streaming.state import SideState, Spec, State, add_pairs, merged, scored_pairs
+
+_MANY = 16  # layers of one width; more are centred as one stack, since each alone would be slow to compile
 
 
 def updated(state: State, inputs: Inputs, offsets: list[Float[Any, "2 columns"]], in_place: bool = False) -> State:
@@ -57,7 +60,9 @@ def _exact(spec: Spec, dtype: Any, inputs: Inputs, devices: Devices, offsets: li
 
     sides, layers = [], []
     for parts, offset in zip(rows.sides, offsets, strict=True):
-        found = [jax.vmap(lambda x: center(x, counted))(part.astype(dtype)) for part in parts]
+        runs = [[x.astype(dtype) for x in run] for _, run in groupby(parts, np.shape)]
+        parts = [x for run in runs for x in ([jnp.concatenate(run)] if len(run) > _MANY else run)]
+        found = [jax.vmap(lambda x: center(x, counted))(part) for part in parts]
         layers.append([x for stack, *_ in found for x in stack])
         origin = jnp.concatenate([jnp.where(finite[:, None], origin, 0).ravel() for _, origin, _, _, finite in found])
         rest = jnp.concatenate([(mean * scale[:, None]).ravel() for _, _, mean, scale, _ in found])
