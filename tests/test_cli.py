@@ -190,6 +190,8 @@ def test_a_lost_order_and_a_likely_stack_are_reported(capsys):
     run("compare run.safetensors --plot out.png")
     (line,) = capsys.readouterr().err.splitlines()
     assert "true order is unknown. Using: block1, embed, head" in line
+    save_file({"h10": X, "h9": Y, "mask": np.ones(40)}, "run.safetensors")
+    assert run("compare run.safetensors --mask mask")["rows"] == ["h9", "h10"] and not capsys.readouterr().err
     np.save("stack.npy", normal(13, 40, 8))
     assert run("compare stack.npy")["rows"] == ["stack"]
     assert "one layer of 13 samples. If its first axis counts layers, pass --layer-axis 0" in capsys.readouterr().err

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim._inputs.layers import layer_sets
+from jaxsim._inputs.layers import Guessed, layer_sets, named_arrays, ordered
 from jaxsim._inputs.names import listed, select
 from jaxsim._inputs.rows import as_stack
 from jaxsim._io.formats import OPENERS, names_in
@@ -57,8 +57,11 @@ def read_layers(path: Path, names: list[str] | None, arguments: Namespace) -> An
     if arguments.layer_axis is not None:
         warn(f"{path} holds several arrays, so each is one layer and --layer-axis does not apply to it.")
     layers = load(path, layers=names)
-    for name in set(stored) - set(own):
-        layers.pop(name, None)
+    if left_out := layers.keys() - set(own):
+        # Sorted names are judged again, since without the labels they may differ by numbers alone.
+        kept = [(name, x) for name, x in layers.items() if name not in left_out]
+        in_doubt = names is None and isinstance(stored, Guessed)
+        layers = ordered(*named_arrays(dict(sorted(kept)) if in_doubt else OrderedDict(kept), str(path)))
     if names is None:
         _warn_of_non_layers(path, layers, arguments)
     return layers
