@@ -1,7 +1,6 @@
 import json
 import pickle
 
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +21,7 @@ def saved(folder, kind, layers=LAYERS):
     elif kind == ".safetensors":
         save_file(layers, path)
     elif kind == ".h5":
-        with h5py.File(path, "w") as file:
+        with pytest.importorskip("h5py").File(path, "w") as file:
             file.update(layers)
     elif kind == " shards":
         path.mkdir()
@@ -89,7 +88,7 @@ def test_types_that_numpy_does_not_know(tmp_path):
 
 
 def test_hdf5_groups_text_and_stored_order(tmp_path):
-    with h5py.File(tmp_path / "run.hdf5", "w", track_order=True) as file:
+    with pytest.importorskip("h5py").File(tmp_path / "run.hdf5", "w", track_order=True) as file:
         file.update({"stem": np.ones(2), "h/10": np.ones(2), "h/9": np.ones(2), "labels": ["é", "b"], "step": 3})
     found = load(tmp_path / "run.hdf5")
     assert list(found) == ["stem", "h/9", "h/10", "labels"] and found["labels"].tolist() == ["é", "b"]
