@@ -55,7 +55,7 @@ def _safetensors(path: Path, files: ExitStack) -> Contents:
         if kind in _EIGHT_BIT:  # which the library cannot give to NumPy
             values = np.frombuffer(raw()[name]["data"], getattr(jnp, f"float8_{_EIGHT_BIT[kind]}"))
             return values.reshape(raw()[name]["shape"])
-        if kind.startswith(("F4", "F6", "F8")):
+        if kind.startswith(("F4", "F6_", "F8_")):
             raise TypeError(f"its dtype {kind} is not supported. Save it as bfloat16.")
         return tensors.get_tensor(name)
 
