@@ -74,4 +74,4 @@ def _search_space(directions: Directions, counted: Counted) -> Float[Array, "n d
     narrow = (jnp.sum(mean * mean) > 0.9) & ~directions.zero.any()
     x = unit - jnp.where(narrow, mean, 0)[None]
     bias = jnp.where(counted.mask, jnp.where(narrow, -jnp.sum(x * x, axis=1) / 2, 0), _FAR)
-    return jnp.concatenate([x, bias[:, None]], axis=1)
+    return jnp.pad(x, ((0, 0), (0, 1))) + jnp.pad(bias[:, None], ((0, 0), (x.shape[1], 0)))  # a join would copy x
