@@ -35,6 +35,21 @@ def false_positives(design, trials, measure="cka"):
     return np.mean(over_trials(trial, trials) <= 0.0501)
 
 
+def spike_rate(design):
+    return 1 / 128 if design == "dominant samples" else 0
+
+
+def related_pair(key, similarity, samples, width, design, length):
+    """Two layers with this squared correlation, as rows or as sequences of `length` tokens; and their shared spikes."""
+    if design == "tokens":
+        x, noise = (sequences(k, samples, length, width) for k in jax.random.split(key))
+    else:
+        x, noise = jax.random.normal(key, (2, samples, width))
+    y = similarity**0.5 * x + (1 - similarity) ** 0.5 * noise
+    spikes = 100 * (jax.random.uniform(jax.random.fold_in(key, 1), x.shape[:-1]) < spike_rate(design))
+    return x.at[..., 0].add(spikes), y.at[..., 0].add(spikes)
+
+
 def coverage(similarity, trials, samples=128, width=16, design="rows"):
     """The share of 95% intervals that hold the population CKA.
 
@@ -42,16 +57,10 @@ def coverage(similarity, trials, samples=128, width=16, design="rows"):
     """
 
     def trial(key):
-        if design == "tokens":
-            x, noise = (sequences(k, samples, 8, width) for k in jax.random.split(key))
-        else:
-            x, noise = jax.random.normal(key, (2, samples, width))
-        y = similarity**0.5 * x + (1 - similarity) ** 0.5 * noise
-        spikes = 100 * (jax.random.uniform(jax.random.fold_in(key, 1), x.shape[:-1]) < rate)
-        found = stats.interval(x.at[..., 0].add(spikes), y.at[..., 0].add(spikes), reduce="tokens")
+        found = stats.interval(*related_pair(key, similarity, samples, width, design, 8), reduce="tokens")
         return (found.low <= truth) & (truth <= found.high)
 
-    rate = 1 / 128 if design == "dominant samples" else 0
+    rate = spike_rate(design)
     shared = 100**2 * rate * (1 - rate)
     truth = ((shared + similarity**0.5) ** 2 + (width - 1) * similarity) / ((shared + 1) ** 2 + width - 1)
     return np.mean(over_trials(trial, trials))
@@ -61,13 +70,7 @@ def error_over_spread(measure, similarity, trials, samples=128, width=16, design
     """The median standard error of 30 draws, over the standard deviation of the score over all draws."""
 
     def draw(key):
-        if design == "tokens":
-            x, noise = (sequences(k, samples, 4, width) for k in jax.random.split(key))
-        else:
-            x, noise = jax.random.normal(key, (2, samples, width))
-        spikes = 100 * (jax.random.uniform(jax.random.fold_in(key, 1), x.shape[:-1]) < 1 / 128)
-        layers = x, similarity**0.5 * x + (1 - similarity) ** 0.5 * noise
-        return [[z.at[..., 0].add(spikes * (design == "dominant samples"))] for z in layers]
+        return [[z] for z in related_pair(key, similarity, samples, width, design, 4)]
 
     options = dict(measure=measure, reduce="tokens")
     values = over_trials(lambda key: pairwise(*draw(key), **options).values, trials)

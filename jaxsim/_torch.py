@@ -31,8 +31,8 @@ def for_torch(loss: Callable[..., Any]) -> Callable[..., Any]:
             value, gradients = jax.value_and_grad(f)(arrays) if arrays else (f([]), [])
             # PyTorch may overwrite the tensors once this returns, and JAX reads them in place.
             jax.block_until_ready((value, gradients))
-            ctx.save_for_backward(*(_to_torch(g).to(x.device) for g, x in zip(gradients, tensors, strict=True)))
-            return _to_torch(value).to(device, copy=True)
+            ctx.save_for_backward(*(torch.from_dlpack(g).to(x.device) for g, x in zip(gradients, tensors, strict=True)))
+            return torch.from_dlpack(value).to(device, copy=True)
 
         @staticmethod
         def backward(ctx: Any, weight: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -89,12 +89,5 @@ def _tensors_in(tree: Any) -> list[Any]:
 
 
 def _to_jax(x: Any) -> jax.Array:
-    if x.is_cuda and has_gpu(x.get_device()):
-        return jnp.from_dlpack(x.detach().contiguous())
-    return jnp.from_dlpack(x.detach().cpu().contiguous())
-
-
-def _to_torch(x: jax.Array) -> Any:
-    import torch
-
-    return torch.from_dlpack(x)
+    x = x.detach() if x.is_cuda and has_gpu(x.get_device()) else x.detach().cpu()
+    return jnp.from_dlpack(x.contiguous())

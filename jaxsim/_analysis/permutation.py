@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsim._analysis.resampling import keys_for, taken
+from jaxsim._analysis.resampling import keys_for, lots, taken
 from jaxsim._devices import Devices
 from jaxsim._engine import Comparison, Custom, Task, as_matrix, checked, scores, unsharded
 from jaxsim._inputs.arrays import is_traced, to_numpy
@@ -82,8 +82,7 @@ def shuffled(key: Array, keep: Bool[Array, "units positions"]) -> Int[Array, " r
     # Equal masks get equal sums of these fixed weights; others collide once in four billion.
     weights = np.random.default_rng(0).integers(1, 2**32, (1, positions), np.uint32)
     stratum = jnp.sum(keep * weights, axis=1, dtype=jnp.uint32)
-    # A unit draws by its rank among those that count, so deleting the others changes nothing.
-    draws = jax.random.bits(key, (units,), jnp.uint32)[jnp.cumsum(keep.any(axis=1)) - 1]
+    draws = lots(key, keep.any(axis=1))
     order = jnp.zeros(units, jnp.int32).at[jnp.argsort(stratum)].set(jnp.lexsort((draws, stratum)).astype(jnp.int32))
     return (order[:, None] * positions + jnp.arange(positions, dtype=jnp.int32)[None]).ravel()
 

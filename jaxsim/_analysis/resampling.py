@@ -1,4 +1,4 @@
-"""Standard errors of any measure, from random halves of the samples."""
+"""Random choices of samples, and the standard errors that random halves give."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxsim._devices import Devices
 from jaxsim._engine import Task, scores, unsharded
@@ -24,6 +24,11 @@ def keys_for(key: Any, count: int, name: str) -> Array:
     if not hasattr(key, "dtype"):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), but is {key!r}.")
     return jax.random.split(key, count)
+
+
+def lots(key: Array, counted: Bool[Array, " units"]) -> UInt32[Array, " units"]:
+    """A unit draws by its rank among those that count, so deleting the others changes nothing."""
+    return jax.random.bits(key, counted.shape, jnp.uint32)[jnp.cumsum(counted) - 1]
 
 
 def taken(rows: Rows, *orders: Int[Array, " rows"] | None) -> Inputs:
@@ -48,8 +53,7 @@ def standard_errors(inputs: Inputs, measure: Measure, keys: Array, task: Task) -
         counted, positions = keep.any(axis=1), keep.shape[1]
 
         def of_half(draw: tuple[Array, Array]) -> Array:
-            # A unit draws by its rank among those that count, so deleting the others changes nothing.
-            draws = jax.random.bits(keys[draw[0]], (units,), jnp.uint32)[jnp.cumsum(counted) - 1]
+            draws = lots(keys[draw[0]], counted)
             dealt = jnp.lexsort((draws, ~counted))[: units - units % 2].reshape(-1, 2)[:, draw[1]]
             order = (dealt[:, None] * positions + jnp.arange(positions)[None]).ravel()
             half = taken(rows, order, order)
