@@ -20,8 +20,8 @@ SECTIONS = {
     f.__name__: f
     for f in (
         *(precision.precision, speed.nbs, speed.losses, speed.cka, speed.large, scaling.methods, speed.wide),
-        *(speed.tall, speed.neighbours, speed.permutations, speed.latency, scaling.growth, scaling.streaming),
-        *(families.families, scaling.compilation, scaling.sweep, accuracy.accuracy),
+        *(speed.first_call, speed.tall, speed.sketched, speed.neighbours, speed.permutations, speed.latency),
+        *(scaling.growth, scaling.streaming, families.families, scaling.compilation, scaling.sweep, accuracy.accuracy),
     )
 }
 

@@ -31,7 +31,8 @@ def hidden_states(model, sequences=40, length=128):
     from transformers import AutoModel, AutoTokenizer
 
     words = " ".join(topics.values()).split()
-    texts = [" ".join(words[i * 2 * length : (i + 1) * 2 * length]) for i in range(sequences)]
+    stride = min(2 * length, (len(words) - 2 * length) // sequences)
+    texts = [" ".join(words[i * stride :][: 2 * length]) for i in range(sequences)]
     tokens = AutoTokenizer.from_pretrained(model)(texts, truncation=True, max_length=length, return_tensors="pt")
     with torch.no_grad():
         states = AutoModel.from_pretrained(model).eval()(**tokens, output_hidden_states=True).hidden_states
@@ -44,5 +45,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Save a language model's hidden states for the benchmark.")
     parser.add_argument("model", help="such as openai-community/gpt2")
     parser.add_argument("file", help="a .npz file to write")
+    parser.add_argument("--sequences", type=int, default=40, help="of 128 tokens each (default: 40)")
     arguments = parser.parse_args()
-    np.savez(arguments.file, **{f"h{i}": x for i, x in enumerate(hidden_states(arguments.model))})
+    layers = hidden_states(arguments.model, arguments.sequences)
+    np.savez(arguments.file, **{f"h{i}": x for i, x in enumerate(layers)})

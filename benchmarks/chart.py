@@ -1,29 +1,43 @@
-"""The ratios of a benchmark's JSON as a picture: `python -m benchmarks.chart benchmark.json chart.png`."""
+"""Each ratio's range over some runs, printed and drawn: `python -m benchmarks.chart run1.json run2.json chart.png`."""
 
 import json
 import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 
 
-def chart(record):
-    bars = [(row["work"], peer) for row in record["rows"] for peer in row.get("peers", ()) if peer["target"]][::-1]
-    figure, ax = plt.subplots(figsize=(9, 0.45 * len(bars) + 1.2), layout="constrained")
-    ratios, targets = ([peer[key] for _, peer in bars] for key in ("ratio", "target"))
-    ax.barh(
-        [f"{work}\nbeside {peer['name']}" for work, peer in bars], [r - 1 for r in ratios], left=1, color="tab:blue"
-    )
-    ax.plot(targets, range(len(bars)), "|", color="tab:red", ms=18, mew=2, label="target")
-    for i, (ratio, target) in enumerate(zip(ratios, targets, strict=True)):
-        ax.text(1.08 * max(ratio, target), i, f"{ratio:.3g} x", va="center", size=9)
+def ratios(records):
+    """For each work and peer, the ratio of every run."""
+    found = {}
+    for row in (row for record in records for row in record["rows"]):
+        for peer in row.get("peers", ()):
+            found.setdefault((row["work"], peer["name"]), []).append(peer["ratio"])
+    return found
+
+
+def chart(found, device):
+    """Each work beside its first peer."""
+    first = {}
+    for (work, peer), runs in found.items():
+        first.setdefault(work, (f"{work}\nbeside {peer}", np.percentile(runs, [0, 50, 100])))
+    labels, spans = zip(*reversed(first.values()), strict=True)
+    low, middle, high = np.transpose(spans)
+    figure, ax = plt.subplots(figsize=(9, 0.45 * len(labels) + 1.2), layout="constrained")
+    ax.barh(labels, middle - 1, left=1, xerr=[middle - low, high - middle], capsize=3)
+    for i, ratio in enumerate(middle):
+        ax.text(1.08 * max(high[i], 1), i, f"{ratio:.1f} x", va="center", size=9)
     ax.axvline(1, color="black", linewidth=0.8)
-    ax.set(xscale="log", xlim=(0.5, 2 * max(ratios)), xlabel="the peer's time over jaxsim's", title=record["device"])
+    ax.set(xscale="log", xlim=(0.5, 2 * high.max()), xlabel="the peer's time over jaxsim's", title=device)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.tick_params(axis="y", labelsize=8)
-    ax.legend(loc="upper right")
     return figure
 
 
 if __name__ == "__main__":
-    chart(json.loads(Path(sys.argv[1]).read_text())).savefig(sys.argv[2], dpi=110)
+    records = [json.loads(Path(path).read_text()) for path in sys.argv[1:-1]]
+    found = ratios(records)
+    for (work, peer), runs in found.items():
+        print(f"{work}, beside {peer}: {np.median(runs):.3g} ({min(runs):.3g} to {max(runs):.3g})")
+    chart(found, records[0]["device"]).savefig(sys.argv[-1], dpi=110)

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks import reference
 from benchmarks.harness import Peer, against, all_pairs
 from benchmarks.peers import tensors
-from benchmarks.speed import cpu_target, two_sets
+from benchmarks.speed import two_sets
 
 
 def in_torch(prepare, compare):
@@ -129,15 +129,13 @@ def families(bench, names=IN_TORCH | IN_NUMPY):
     a, b, notes = two_sets(bench, (13, 7), 2048)
     for name in names:
         others = [
-            Peer(f"{library} loop, each layer prepared once", partial(loops[name], a, b), cpu_target(1))
+            Peer(f"{library} loop, each layer prepared once", partial(loops[name], a, b))
             for library, loops in (("PyTorch", IN_TORCH), ("NumPy", IN_NUMPY))
             if name in loops
         ]
         if name in ONE_PAIR:
             library, pair = ONE_PAIR[name]
-            others.append(
-                Peer(f"{library}, a pair at a time (1, scaled)", partial(pair, a[6], b[3]), cpu_target(10), 91)
-            )
+            others.append(Peer(f"{library}, a pair at a time (1, scaled)", partial(pair, a[6], b[3]), 91))
         error = against(getattr(reference, name), a, b)
         bench.run(
             f"{name}, 13 x 7, n = {len(a[0]):,}", all_pairs(name), a, b, peers=others, error=error, rounds=2, **notes

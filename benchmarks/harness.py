@@ -23,8 +23,9 @@ class Peer:
 
     name: str
     prepare: object
-    target: float | None = None
     times: float = 1
+    error: object = None
+    """Gets the peer's result."""
 
 
 def seconds(functions, rounds):
@@ -71,21 +72,22 @@ class Bench:
         compiled = jax.jit(f).lower(*arguments).compile()
         row = {"work": work, **notes, "compile_s": time.perf_counter() - start}
         result = jax.block_until_ready(compiled(*arguments))
-        ready, left_out = [], []
+        ready, errors, left_out = [], [], []
         for peer in peers:
             try:
                 ready.append((peer, peer.prepare()))
             except ModuleNotFoundError:
                 left_out.append(peer.name)
             else:
-                ready[-1][1]()
+                found = ready[-1][1]()
+                errors.append(peer.error and float(peer.error(found)))
         rounds = 1 if self.quick else rounds if ready else min(rounds, 2)
         own, *others = seconds([lambda: compiled(*arguments), *(g for _, g in ready)], rounds)
         row |= {"seconds": own, "memory_bytes": compiled.memory_analysis().temp_size_in_bytes}
         row |= {"error": error and float(error(result)), "share_of_rate": operations and operations / own / self.rate}
         row["peers"] = [
-            {"name": peer.name, "seconds": s * peer.times, "ratio": s * peer.times / own, "target": peer.target}
-            for (peer, _), s in zip(ready, others, strict=True)
+            {"name": peer.name, "seconds": s * peer.times, "ratio": s * peer.times / own, "error": error}
+            for (peer, _), s, error in zip(ready, others, errors, strict=True)
         ]
         self.add(**row, left_out=left_out)
 
@@ -100,14 +102,8 @@ class Bench:
         }
         print(line(row["work"], *("" if row.get(key) is None else f(row[key]) for key, f in formats.items())))
         for peer in row.get("peers", ()):
-            verdict = (
-                f" (target {peer['target']}: {'met' if peer['ratio'] >= peer['target'] else 'MISSED'})"
-                if peer["target"]
-                else ""
-            )
-            print(
-                line(f"    {peer['name']}", formats["seconds"](peer["seconds"])) + f"   {peer['ratio']:.2f} x{verdict}"
-            )
+            error = formats["error"](peer["error"]) if peer.get("error") else ""
+            print(line(f"    {peer['name']}", formats["seconds"](peer["seconds"]), f"{peer['ratio']:.2f} x", "", error))
         for name in row.get("left_out", ()):
             print(f"    {name}: left out, not installed")
         sys.stdout.flush()

@@ -83,6 +83,11 @@ def xla_product(x, y):
     return lambda: product(x, y)
 
 
+def xla_grams(layers):
+    gram, layers = jax.jit(lambda x: jax.numpy.matmul(x, x.T, precision="highest")), jax.device_put(layers)
+    return lambda: [gram(x) for x in layers]
+
+
 def torch_cross_cka(a, b):
     import torch
 
@@ -130,7 +135,7 @@ def torch_loss(name, student, teacher):
             score = (k * l).sum() / (k.norm() * l.norm())
         else:
             score = torch.linalg.svdvals(x.T @ y).sum() / (x.norm() * y.norm())
-        return float(torch.autograd.grad(1 - score, student)[0][0, 0])
+        return torch.autograd.grad(1 - score, student)[0].cpu()
 
     student.requires_grad_()
     return run

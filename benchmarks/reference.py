@@ -27,6 +27,11 @@ def cka(x, y):
     return np.sum((x.T @ y) ** 2) / (np.linalg.norm(x.T @ x) * np.linalg.norm(y.T @ y))
 
 
+def sketched_cka(x, y, width=256, seed=0):
+    """What it estimates."""
+    return cka(x, y)
+
+
 def u_center(k):
     n, k = len(k), k - np.diag(np.diag(k))
     k = k - k.sum(0)[None] / (n - 2) - k.sum(1)[:, None] / (n - 2) + k.sum() / ((n - 1) * (n - 2))
@@ -161,6 +166,11 @@ def cknna(x, y, k=10):
     near_x[np.arange(n)[:, None], neighbours(x, k)] = near_y[np.arange(n)[:, None], neighbours(y, k)] = 1
     both = near_x * near_y
     return h(both * p, both * q) / np.sqrt(h(near_x * p, near_x * p) * h(near_y * q, near_y * q))
+
+
+def cka_gradient(x, y):
+    k, l = (gram(z) for z in (x, y))
+    return 2 * (l / np.linalg.norm(l) - cosine(k, l) * k / np.linalg.norm(k)) @ center(x) / np.linalg.norm(k)
 
 
 def nbs_gradient(x, y):

@@ -1,5 +1,9 @@
-"""The speed targets, each beside its peers. `operations` counts the products that the result needs."""
+"""The usual jobs, each beside its peers. `operations` counts the products that the result needs."""
 
+import importlib.util
+import subprocess
+import sys
+import tempfile
 import time
 from functools import partial
 
@@ -17,36 +21,20 @@ def two_sets(bench, counts, samples):
     return a, b, {"data": source if source == other else "mixed"}
 
 
-def cpu_target(ratio):
-    return ratio if ON_CPU else None
-
-
-def accelerator_target(ratio):
-    return None if ON_CPU else ratio
-
-
 def gram_operations(a, b):
     n = len(a[0])
     return n * n * (sum(x.shape[1] for x in a + b) + len(a) * len(b))
 
 
 def cka(bench):
-    for samples, target in [(128, None), (512, 1.2), (2048, 2), *[(8192, None)] * (not ON_CPU)]:
+    for samples in (128, 512, 2048, *[8192] * (not ON_CPU)):
         a, b, notes = two_sets(bench, (13, 13), samples)
         others = [
-            Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), cpu_target(target)),
-            Peer(
-                "ckatorch loop (2 pairs, scaled)",
-                partial(peers.ckatorch_pairs, a[:2], b[:2]),
-                cpu_target(50) if samples == 2048 else None,
-                169 / 2,
-            ),
+            Peer("pytorch-cka", partial(peers.pytorch_cka, a, b)),
+            Peer("ckatorch loop (2 pairs, scaled)", partial(peers.ckatorch_pairs, a[:2], b[:2]), 169 / 2),
             Peer("PyTorch Gram matrices, plain CKA", partial(peers.torch_gram_cka, a, b)),
-            Peer(
-                "pytorch-cka's method, by hand",
-                partial(peers.torch_debiased_cka, a, b),
-                accelerator_target(3) if samples >= 2048 else None,
-            ),
+            Peer("pytorch-cka's method, by hand", partial(peers.torch_debiased_cka, a, b)),
+            Peer("whole Gram matrices alone, in XLA", partial(peers.xla_grams, a + b)),
         ]
         notes |= dict(operations=gram_operations(a, b), peers=others)
         notes["error"] = against(reference.debiased_cka, a, b) if samples <= 2048 else None
@@ -57,7 +45,10 @@ def wide(bench):
     widths = [bench.size(d) for d in (200_000, 100_352, 50_176, 25_088, 2048, 512)]
     a, b = (synthetic(bench.size(256), widths, seed) for seed in (0, 1))
     notes = dict(error=against(reference.debiased_cka, a, b), operations=gram_operations(a, b), data="synthetic")
-    notes["peers"] = [Peer("pytorch-cka", partial(peers.pytorch_cka, a, b), cpu_target(1.2))]
+    notes["peers"] = [
+        Peer("pytorch-cka", partial(peers.pytorch_cka, a, b)),
+        Peer("whole Gram matrices alone, in XLA", partial(peers.xla_grams, a + b)),
+    ]
     bench.run(
         f"debiased CKA, 6 x 6, n = {len(a[0])}, widths to {widths[0]:,}", all_pairs("debiased_cka"), a, b, **notes
     )
@@ -69,18 +60,41 @@ def tall(bench):
     notes["peers"] = [Peer("PyTorch loop", partial(peers.torch_cross_cka, a, b))]
     if ON_CPU:
         notes["peers"] = [
-            Peer("NumPy loop", partial(peers.numpy_cka, a, b), 1),
+            Peer("NumPy loop", partial(peers.numpy_cka, a, b)),
             Peer("182 bare products in NumPy (1, scaled)", partial(peers.numpy_product, a[0], b[0]), times=182),
             Peer("182 bare products in XLA (1, scaled)", partial(peers.xla_product, a[0], b[0]), times=182),
         ]
     bench.run(f"CKA, 13 x 13, n = {len(a[0]):,}", all_pairs("cka"), a, b, rounds=1, **notes)
 
 
+def sketched(bench):
+    a, b, notes = two_sets(bench, (13, 13), 32_768)
+    (n, d), width, exact = a[0].shape, bench.size(256), jaxsim.pairwise(a, b).values
+    notes |= dict(error=lambda values: abs(values - exact).max(), operations=2 * n * width * (26 * d + 195 * width))
+    notes["peers"] = [Peer("NumPy loop, exact", partial(peers.numpy_cka, a, b))] * ON_CPU
+    work = f"sketched CKA, 13 x 13, n = {n:,}, width {width}"
+    bench.run(work, all_pairs("sketched_cka", width=width), a, b, rounds=1, **notes)
+
+
+def first_call(bench):
+    """In a new process for each library, after its import, from NumPy arrays."""
+    a, b, notes = two_sets(bench, (13, 13), 2048)
+    with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+        np.save(file.name, [a, b])
+
+        def timed(library):
+            return float(subprocess.check_output([sys.executable, "-m", "benchmarks.first", library, file.name]))
+
+        own, others = timed("jaxsim"), [timed("cka")] if importlib.util.find_spec("cka") else []
+    notes["peers"] = [{"name": "pytorch-cka", "seconds": s, "ratio": s / own} for s in others]
+    bench.add(work=f"debiased CKA, 13 x 13, n = {len(a[0]):,}, first call", seconds=own, **notes)
+
+
 def nbs(bench):
-    for samples, target in ((512, 4), (2048, 1.5)):
+    for samples in (512, 2048):
         a, b, notes = two_sets(bench, (13, 7), samples)
-        others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b), target if ON_CPU else 30)]
-        others += [Peer("rsatoolbox", partial(peers.rsatoolbox_nbs, a, b), 4)] * (samples == 512 and ON_CPU)
+        others = [Peer("PyTorch svdvals loop", partial(peers.torch_nbs, a, b))]
+        others += [Peer("rsatoolbox", partial(peers.rsatoolbox_nbs, a, b))] * (samples == 512 and ON_CPU)
         notes |= dict(error=against(reference.nbs, a, b), operations=2 * 91 * len(a[0]) * min(a[0].shape) ** 2)
         bench.run(
             f"NBS, 13 x 7, n = {len(a[0]):,}", all_pairs("nbs"), a, b, peers=others, rounds=3 if ON_CPU else 1, **notes
@@ -107,16 +121,22 @@ def large(bench):
 
 
 def losses(bench):
+    """The error is that of the gradient, relative to its norm."""
     (x,), (y,), notes = two_sets(bench, (1, 1), 256)
-    for name, target in (("cka", cpu_target(1.3)), ("nbs", 3 if ON_CPU else 5)):
+    for name in ("cka", "nbs"):
+        exact = -getattr(reference, f"{name}_gradient")(x, y)
+
+        def error(gradient, exact=exact):
+            return np.linalg.norm(np.asarray(gradient) - exact) / np.linalg.norm(exact)
+
         bench.run(
             f"{name.upper()} loss and gradient, {x.shape[0]} x {x.shape[1]}",
             jax.value_and_grad(getattr(jaxsim.objectives, f"{name}_loss")),
             x,
             y,
-            error=lambda result, name=name: abs(1 - float(result[0]) - getattr(reference, name)(x, y)),
+            error=lambda result, error=error: error(result[1]),
             operations=4 * len(x) * x.size,
-            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), target)],
+            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), error=error)],
             rounds=8,
             **notes,
         )
@@ -125,7 +145,7 @@ def losses(bench):
 def neighbours(bench):
     (z,), source = bench.layers(0, 1, bench.size(10_000))
     labels = np.arange(len(z)) % 10
-    others = [Peer("scikit-learn, search only", partial(peers.sklearn_neighbours, z, 64), 1)] * ON_CPU
+    others = [Peer("scikit-learn, search only", partial(peers.sklearn_neighbours, z, 64))] * ON_CPU
     order = partial(jaxsim.label_order, labels=labels, k=(4, 8, 16, 32, 64))
     bench.run(f"Order for five k, n = {len(z):,}", order, z, operations=2 * len(z) * z.size, peers=others, data=source)
 
@@ -138,9 +158,7 @@ def permutations(bench):
 
     error = against(reference.cka, a, b)
     notes |= dict(error=lambda test: error(test.value), operations=gram_operations(a, b) + 400 * 49 * len(a[0]) ** 2)
-    notes["peers"] = [
-        Peer("NumPy loop (1 permutation, scaled)", partial(peers.numpy_permutation, a, b), 20, 200)
-    ] * ON_CPU
+    notes["peers"] = [Peer("NumPy loop (1 permutation, scaled)", partial(peers.numpy_permutation, a, b), 200)] * ON_CPU
     bench.run(f"200 permutations of CKA, 7 x 7, n = {len(a[0])}", test, a, b, jax.random.key(0), **notes)
 
 

@@ -16,6 +16,7 @@ from jaxsim._measures.knn import cknna, jaccard_knn, mutual_knn
 from jaxsim._measures.rbf import rbf_cka
 from jaxsim._measures.ridge import gulp, ridge_cca
 from jaxsim._measures.rsa import rsa
+from jaxsim._measures.sketched import sketched_cka
 from jaxsim._measures.sqrt_cka import sqrt_cka
 from jaxsim._pool import pool
 from jaxsim._results import LayerMatrix, LayerSeries
@@ -61,6 +62,7 @@ __all__ = [
     "ridge_cca",
     "rsa",
     "shape_distance",
+    "sketched_cka",
     "sqrt_cka",
     "stats",
     "streaming",

@@ -17,7 +17,7 @@ from jaxsim._hardware import Hardware
 from jaxsim._linalg.axes import psd_factor
 from jaxsim._linalg.basics import divide, eps, gram, matmul, root, sum_squares
 from jaxsim._linalg.centring import Counted, center, double_center
-from jaxsim._measures.base import CovarianceMeasure, Summary, Sums
+from jaxsim._measures.base import CovarianceMeasure, Moments, Summary, Sums
 from jaxsim._measures.bounds import Envelope, envelope_of, participation
 from jaxsim._measures.bures import NBS, ProcrustesDistance, refined_gap
 from jaxsim._measures.cka import CKA
@@ -88,7 +88,7 @@ def over_leading_axes(
 
 
 @dataclass(frozen=True)
-class _Factor:
+class _Factor(Moments):
     """A layer whose columns are its principal components."""
 
     columns: Float[Array, "n n"]

@@ -33,9 +33,16 @@ _ALPHA = 0.05
 _PATIENCE = 2  # seconds
 
 
+def flags() -> dict[str, Any]:
+    """The measures' options that have a flag of their own. `--seed` serves all that is random."""
+    return {name: option for name, option in all_options().items() if name != "seed"}
+
+
 def compare(arguments: Namespace) -> None:
     check_outputs(arguments)
-    options = {name: value for name in all_options() if (value := getattr(arguments, name)) is not None}
+    options = {name: value for name in flags() if (value := getattr(arguments, name)) is not None}
+    if arguments.measure in all_options()["seed"][1]:
+        options["seed"] = arguments.seed
     measure, rows = resolve(arguments.measure, options), row_options(arguments)
     if arguments.labels:
         read_labels(arguments)  # only to refuse a slip in the name, or samples in two orders

@@ -13,14 +13,14 @@ from typing import get_args
 
 from jax.errors import JaxRuntimeError
 
-from jaxsim._cli.compare import compare
+from jaxsim._cli.compare import compare, flags
 from jaxsim._cli.demo import demo
 from jaxsim._cli.outputs import on_interrupt
 from jaxsim._cli.pictures import replot
 from jaxsim._cli.profile import profile
 from jaxsim._inputs.rows import Reduce
 from jaxsim._io.formats import FILES
-from jaxsim._measures.registry import MEASURES, all_options
+from jaxsim._measures.registry import MEASURES
 
 
 def size(text: str) -> int:
@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--measure", choices=sorted(MEASURES), default="cka", help="(default: cka)")
     add("--layers-b", nargs="+", metavar="NAME", help="the layers of B, if not those of --layers")
     add("--labels", type=Path, metavar="NAME", help="an array in the files that holds labels, and so is no layer")
-    for name, (option, users) in all_options().items():
+    for name, (option, users) in flags().items():
         text = f"{option.metadata['help']}, for {', '.join(users)}"
         add(f"--{name.replace('_', '-')}", type=type(option.default), choices=option.metadata["choices"], help=text)
     add(
@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--batch-size", type=count, metavar="N", help="stream N samples at a time; larger files stream by themselves")
     add("--permutations", type=count, metavar="N", help="test each cell against N shuffles of the samples")
-    add("--seed", type=int, default=0, help="for the shuffles and the batches of debiased_cka (default: 0)")
+    add("--seed", type=int, default=0, help="for the shuffles, the batches of debiased_cka, and sketches (default: 0)")
 
     command = commands.add_parser("profile", parents=[shared], help="measure the class structure of each layer")
     command.set_defaults(run=profile)

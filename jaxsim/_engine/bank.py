@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsim._devices import Devices
 from jaxsim._engine.layer import Layer
-from jaxsim._linalg.basics import after, loop, pad_to
-from jaxsim._linalg.blocks import Cut
+from jaxsim._linalg.basics import after, entries_at, entry, loop, pad_to
+from jaxsim._linalg.blocks import Blocks, Cut, whole
 from jaxsim._measures.base import Summary
 
 Buckets = tuple[tuple[int, ...], ...]
@@ -41,7 +41,7 @@ class Bank:
     graded: bool = False
 
     def layer(self, index: Array) -> Any:
-        return self.view(jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), self.handles))
+        return self.view(jax.tree.map(lambda x: entry(x, index), self.handles))
 
     def each(self, f: Callable[..., Any], *per_layer: Any, together: bool = True) -> Any:
         """`f(layer, *its entries of per_layer)` for every layer: `together` if they are held, and else in turn."""
@@ -49,6 +49,15 @@ class Bank:
         if together and self.held and len(self.members) > 1:
             return jax.vmap(step)((self.handles, *per_layer))
         return loop(step, (self.handles, *per_layer))
+
+    def joined(self) -> Layer:
+        """The layers side by side, as one."""
+        width = len(self.members) * self.width
+
+        def read(rows: Cut, columns: Cut) -> Array:
+            return columns(self.each(lambda layer: layer.read(rows, whole)).swapaxes(0, 1).reshape(-1, width), 1)
+
+        return replace(self.layer(jnp.int32(0)), read=read, columns=Blocks(width, width))
 
     def holding(self, stack: Float[Array, "layers samples width"], devices: Devices) -> "Bank":
         return replace(self, handles=stack, view=lambda x: Layer.of(x, devices), width=stack.shape[2], held=True)
@@ -83,9 +92,12 @@ class Side:
     def each(self, f: Callable[..., Any], *per_layer: Any, together: bool = True) -> Any:
         return self.ordered([bank.each(f, *share(per_layer, bank), together=together) for bank in self.banks])
 
-    def summary(self, devices: Devices) -> Summary:
+    def traces(self, devices: Devices) -> Float[Array, " layers"]:
+        return devices.sum(self.each(lambda layer: layer.trace()))
+
+    def summary(self, traces: Float[Array, " layers"], own: Any = ()) -> Summary:
         scale, finite = self.ordered([(bank.scale, bank.finite) for bank in self.banks])
-        return Summary(scale, finite, devices.sum(self.each(lambda layer: layer.trace())))
+        return Summary(scale, finite, traces, own)
 
 
 @dataclass
@@ -112,7 +124,7 @@ class Turns:
 
 def share(per_layer: Any, bank: Bank) -> Any:
     """A bank's entries of arrays that cover its side."""
-    return jax.tree.map(lambda x: x if len(x) == len(bank.members) == 1 else x[np.array(bank.members)], per_layer)
+    return jax.tree.map(lambda x: entries_at(x, np.array(bank.members)), per_layer)
 
 
 def pick(choices: Sequence[Callable[[], Array]], index: Array) -> Array:
@@ -129,8 +141,7 @@ def in_order(pieces: Sequence[Any], places: Sequence[int] | np.ndarray) -> Any:
 
     def join(*arrays: Array) -> Array:
         shape = [max(sizes) for sizes in zip(*(x.shape[1:] for x in arrays), strict=True)]
-        joined = jnp.concatenate([pad_to(x, *shape) for x in arrays])
-        return joined if np.all(np.diff(places) > 0) else joined[np.argsort(places)]
+        return entries_at(jnp.concatenate([pad_to(x, *shape) for x in arrays]), np.argsort(places))
 
     return jax.tree.map(join, *pieces)
 

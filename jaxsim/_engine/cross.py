@@ -23,7 +23,7 @@ from jaxsim._linalg.basics import loop, matmul
 from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.nuclear import Solver
-from jaxsim._measures.base import CovarianceMeasure, Facts, Moments, Pairs, Prepared
+from jaxsim._measures.base import CovarianceMeasure, Facts, Moments, Pairs
 
 # Time.
 _FACTORING = 8  # operations for each n²d of a wide layer's QR, which runs far below the rate of a product
@@ -33,6 +33,8 @@ _ROWS = 2048  # the fewest rows in one product that still run at full speed
 _FEWEST_ROWS = 32  # for a limit that allows nothing better
 _SMALL_PRODUCT = 2**16  # entries of an operand, up to which a CPU too gains from batching products
 _SMALL_BATCH = 2**20  # entries of such a batch on a CPU, to stay near the cache
+_JOINED = 2**24  # entries of all the cross-covariances, up to which sketches may go side by side
+_JOINING = 1.3  # the gain from that
 _MOST_PAIRS = 256  # in a batch: more gain nothing
 # Memory, in matrices of the size of a cross-covariance. These bound what the compilers report.
 _PREPARING = {True: 16, False: 8}  # for a layer that is mapped, and one that is not
@@ -54,6 +56,8 @@ class CrossPlan(Plan):
     """Whether the layers of a bank, and the products of a batch, are one operation or take turns."""
     saved: bool = False
     """Whether a derivative keeps what `compare` found for each pair, or solves again in the backward pass."""
+    joined: bool = False
+    """Whether all pairs of two banks are one product, which sketches need to reach full speed."""
 
     @property
     def branches(self) -> bool:
@@ -61,10 +65,10 @@ class CrossPlan(Plan):
 
     def run(self, job: Job[CovarianceMeasure], sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
         measure, devices = job.measure, counted.devices
-        summaries = [side.summary(devices) for side in sides]
+        summaries = [side.summary(side.traces(devices)) for side in sides]
         norms = [side.each(Layer.norms) if measure.needs_rows else None for side in sides]
         # A set that meets itself is prepared once, unless its two roles differ.
-        roles = [0, -1] if len(sides) == 2 or len(measure.maps) == 1 else [0]
+        roles = [0, -1] if len(sides) == 2 or measure.two_roles(job.widest) else [0]
         factored, ready, found = [self._factored(job, side, devices) for side in sides], [], []
         squares = [jax.tree.map(lambda norm: devices.sum(jnp.sum(norm**2, axis=1)), own) for own in norms]
         turns = Turns(devices, (summaries, squares, counted.count))
@@ -83,9 +87,15 @@ class CrossPlan(Plan):
             def of_banks(p: int, q: int, indices: Array, places: np.ndarray) -> Array:
                 x, y = last.wait(ready[0].banks[p]), ready[-1].banks[q]
 
+                def product_of(x: Any, y: Any) -> Array:
+                    return x.cross(y if order is None else y.permuted(order), self.rows)
+
+                grid = product_of(x.joined(), y.joined()) if self.joined else None
+
                 def cross(pair: Array) -> Array:
-                    partner = y.layer(pair[1])
-                    return x.layer(pair[0]).cross(partner if order is None else partner.permuted(order), self.rows)
+                    if grid is None:
+                        return product_of(x.layer(pair[0]), y.layer(pair[1]))
+                    return lax.dynamic_slice(grid, (pair[0] * x.width, pair[1] * y.width), (x.width, y.width))
 
                 def compare(crosses: Array, chosen: Array) -> Array:
                     job.report(len(chosen) / len(pairs))
@@ -117,12 +127,18 @@ class CrossPlan(Plan):
     ) -> tuple[Side, Any]:
         """The layers as the measure maps them, and the measure's own terms."""
 
-        def prepare(layer: Moments, *facts: Any) -> Prepared:
-            return job.measure.prepare(layer, Facts(k, counted.count, *facts))
+        def each(bank: Bank, columns: int, step: Callable[[Moments, Facts], Any]) -> Any:
+            def f(layer: Moments, *facts: Any) -> Any:
+                return step(layer, Facts(k, columns, counted.count, *facts))
+
+            return turns.each(bank, f, *share(facts, bank), bank.offset, together=self.layers_together)
 
         banks, own = [], []
         for bank in side.banks:
-            found = turns.each(bank, prepare, *share(facts, bank), bank.offset, together=self.layers_together)
+            columns = bank.width
+            if columns > job.measure.most_columns:
+                bank = self._mapped(bank, each(bank, columns, job.measure.sketch), counted.devices)
+            found = each(bank, columns, job.measure.prepare)
             banks.append(bank if found.axes is None else self._mapped(bank, found.axes, counted.devices))
             own.append(found.own)
         return Side(tuple(banks)), side.ordered(own)
@@ -184,9 +200,9 @@ def plans(job: Job) -> list[CrossPlan]:
     n, reused = job.samples, job.pairs * job.repeats > job.layers or job.hardware.batches
     # Padding a layer costs its own product, and its pairs' as long as it stays narrower than the samples.
     cost_of_column = 2 * n * min(job.narrow, n) * (1 + job.pairs / job.layers * (not job.is_wide(job.widest)))
-    ranks = [[n if job.is_wide(width) else width for width in side] for side in job.widths]
+    ranks = [[_rank(job, width) for width in side] for side in job.widths]
     d, e = np.mean(ranks[0]), np.mean(ranks[-1])
-    alone = sum(w * (n * _FACTORING if job.is_wide(w) else 2 * w) for side in job.widths for w in side)
+    alone = sum(w * (n * _FACTORING if job.is_wide(w) else 2 * _rank(job, w)) for side in job.widths for w in side)
     cost = float(n * (alone + job.repeats * job.pairs * (2 * d * e + _READING * (d + e))))
     found = []
     for storage, cached in product(storages(job, cost_of_column), (True, False)):
@@ -195,20 +211,26 @@ def plans(job: Job) -> list[CrossPlan]:
     return found
 
 
+def _rank(job: Job[CovarianceMeasure], width: int) -> int:
+    """The columns with which a layer enters its products."""
+    return job.samples if job.is_wide(width) else min(width, job.measure.most_columns)
+
+
 def _plans_for(
     job: Job[CovarianceMeasure], storage: Storage, cached: bool, cost: float, reused: bool
 ) -> list[CrossPlan]:
     n, hardware, solver, held = job.samples, job.hardware, choose_solver(job, cached), storage.kind == "held"
-    kept, preparing, edge, remapped = storage.entries, [], 0, False
+    kept, preparing, edge, remapped = storage.entries, [], 0, 0.0
     for k, widths in storage.banks:
         layers, wide, roles = len(widths), job.is_wide(max(widths)), {k} if len(job.widths) == 2 else {0, 1}
-        rank = n if wide else max(widths)
-        mapped = bool(roles & {*job.measure.maps, *(() if wide else solver.graded)})
+        rank, columns = _rank(job, max(widths)), n if wide else max(widths)
+        mapped = rank < columns or bool(roles & {*job.measure.maps, *(() if wide else solver.graded)})
+        layers *= len(roles) if rank < columns else 1  # each role has a sketch of its own
         kept += wide * layers * n * n * (1 + (len(storage.banks) > len(job.widths)))
-        kept += mapped * (layers * rank * rank * job.passes + (layers + 2) * n * rank * (cached and not held))
-        work = _PREPARING[mapped] * rank * rank * (mapped or not job.measure.solver)
+        kept += mapped * (layers * columns * rank * job.passes + (layers + 2) * n * rank * (cached and not held))
+        work = _PREPARING[mapped] * columns * rank * (mapped or not job.measure.solver)
         preparing.append((layers, max(work, wide * 4 * n * max(widths))))  # a QR takes four copies of its layer
-        edge, remapped = max(edge, rank), remapped or (mapped and reused and not cached)
+        edge, remapped = max(edge, rank), max(remapped, (mapped and reused and not cached) * columns / rank)
     one_layer, all_layers = max(work for _, work in preparing), max(layers * work for layers, work in preparing)
     # Nothing can order the collectives of a backward pass on a CPU (see `_devices`), so they stay out of loops.
     loopless = job.derivative and job.shards > 1 and not hardware.batches
@@ -226,7 +248,7 @@ def _plans_for(
         passing = max(all_layers if layers_together else one_layer, (pairs + blocks) * alive)
         entries = kept + passing + 3 * job.pairs * edge * edge * saved
         repeating = remapped or (job.derivative and solves and not saved)
-        time = cost * slowdown(rows, best) * (_REPEATING if repeating else 1)
+        time = cost * slowdown(rows, best) * (_REPEATING * repeating or 1)
         return CrossPlan(storage, entries, time, solver, rows, batch, cached, layers_together, together, saved)
 
     wanted = _SMALL_BATCH if together and not hardware.batches else hardware.batch
@@ -234,6 +256,11 @@ def _plans_for(
     batch = max(1, min(-(-job.pairs // job.devices), wanted // (edge * max(edge, best // 4 * together)), _MOST_PAIRS))
     found = [plan(best, -(-job.pairs // job.devices), saved=solves)] * loopless
     found += [plan(best, batch, saved=True)] * (job.derivative and solves)
+    whole_grid = 1 < job.pairs == len(job.widths[0]) * len(job.widths[-1]) and job.pairs * edge * edge <= _JOINED
+    if whole_grid and cached and job.widest > job.measure.most_columns and job.devices == 1:
+        alone = plan(best, 1)
+        joining = 2 * job.pairs * edge * edge + 2 * job.layers * best * edge
+        found.append(replace(alone, entries=alone.entries + joining, cost=alone.cost / _JOINING, joined=True))
     found += [plan(best, size) for size in halvings(batch, 1)]
     return found + ([] if held else [plan(rows, 1) for rows in halvings(best, _FEWEST_ROWS)])
 

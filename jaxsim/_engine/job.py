@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsim._hardware import CPU, Hardware
-from jaxsim._measures.base import Measure
+from jaxsim._measures.base import CovarianceMeasure, Measure
 
 Indices = tuple[tuple[int, int], ...]
 M = TypeVar("M", bound=Measure, covariant=True)
@@ -34,6 +34,8 @@ class Task:
     """Called from the running program with each share of the work that it begins."""
     route: str | None = None
     """Overrides the planner, to test and time each route."""
+    shape: tuple[int, ...] = (-1,)
+    """Of the scores of `pairs`."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,8 @@ class Job(Generic[M]):
     def is_wide(self, width: int) -> bool:
         """Whether a layer is replaced by its n x n factor. A derivative needs that; otherwise it must pay."""
         least = self.samples * (1 if self.hardware.lapack or self.derivative else 2)
-        return self.shards == 1 and width >= least and "rotation" in self.measure.invariances
+        sketched = isinstance(self.measure, CovarianceMeasure) and self.samples > self.measure.most_columns
+        return self.shards == 1 and width >= least and "rotation" in self.measure.invariances and not sketched
 
 
 @lru_cache

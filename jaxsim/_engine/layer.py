@@ -6,13 +6,16 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._linalg.basics import fold, in_turn, loop, matmul, pad_to
+from jaxsim._linalg.basics import divide, fold, in_turn, loop, matmul, pad_to, root
 from jaxsim._linalg.blocks import Blocks, Cut, whole
 from jaxsim._linalg.svd import svd
+
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and keep step with no length of sequence
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,19 @@ class Layer:
     def covariance(self, axes: Float[Array, "d r"] | None = None) -> Float[Array, "r r"]:
         layer = self if axes is None else self.mapped(axes)
         return self.devices.sum(layer.cross(layer, self._long_rows))
+
+    def rough_covariance(self, rows: int) -> Callable[[Float[Array, "d r"]], Float[Array, "d r"]]:
+        """Half of the rows are drawn by their size, so that no huge one is missed, and half of them evenly."""
+        if self.rows.length <= rows:
+            x = self.dense()
+        else:
+            norms = self.norms()
+            chances = (divide(norms, norms.sum()) + divide(1.0 * (norms > 0), jnp.sum(1.0 * (norms > 0)))) / 2
+            points = np.arange(1, rows + 1) * _GOLDEN % 1
+            drawn = jnp.searchsorted(jnp.cumsum(chances), points.astype(norms.dtype)).clip(max=len(norms) - 1)
+            x = self.read(lambda x, axis: jnp.take(x, drawn, axis, mode="clip"), whole)
+            x *= root(divide(1, rows * chances[drawn]))[:, None]
+        return lambda axes: self.devices.sum(matmul(matmul(x, axes).T, x).T)
 
     def spectrum(self) -> tuple[Float[Array, " r"], Float[Array, "d r"]]:
         """From the R of a QR factorisation, which is as accurate as the rows themselves."""

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxsim._devices import Devices
 from jaxsim._engine.custom import Custom, custom_scores
 from jaxsim._engine.driver import Comparison
+from jaxsim._engine.host import stacked
 from jaxsim._engine.job import Task, as_matrix
 from jaxsim._engine.sharding import local_rows, on_devices
 from jaxsim._inputs.arrays import is_traced
@@ -35,6 +36,7 @@ def scores(inputs: Inputs, measure: Measure, task: Task) -> Float[Array, "..."]:
     """The matrix of scores, or one score for each of the task's pairs."""
     if isinstance(measure, Custom):
         return custom_scores(inputs, measure, task)
+    inputs, task = stacked(inputs, measure, task)
     if not measure.looks_twice:
         return _scores(inputs, measure, task)[0]
 
@@ -61,7 +63,9 @@ def _scores(inputs: Inputs, measure: Measure, task: Task) -> tuple[Array, Array 
         rows, devices = local_rows(inputs, devices, keep_offset=not measure.centred)
         sums = pair_sums(rows, measure, devices, task)
         values = measure.score(measure.sharpened(sums, rows, devices) if task.single else sums, task.undefined)
-        values = values[0] if task.single else values if task.pairs else as_matrix(values, rows.sizes)
+        values = (
+            values[0] if task.single else values.reshape(task.shape) if task.pairs else as_matrix(values, rows.sizes)
+        )
         return devices.agree((values, measure.doubts(sums, rows.hardware)))
 
     return on_devices(body, inputs, task.axis_name, measure)

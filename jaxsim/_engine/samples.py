@@ -43,7 +43,7 @@ class SamplePlan(Plan):
     """Whether the descriptions are kept, or made again for each pair."""
 
     def run(self, job: Job, sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
-        summaries = [side.summary(counted.devices) for side in sides]
+        summaries = [side.summary(side.traces(counted.devices)) for side in sides]
         turns, kernels = Turns(counted.devices, (summaries, counted.count)), isinstance(self.measure, KernelMeasure)
 
         def each(side: Side, f: Callable[[Layer], Any]) -> Any:

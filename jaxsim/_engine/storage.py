@@ -13,8 +13,8 @@ from jaxsim._engine.bank import Bank, Buckets, Side, pick
 from jaxsim._engine.job import Job
 from jaxsim._engine.layer import Layer
 from jaxsim._inputs.rows import Rows
-from jaxsim._linalg.basics import divide, fold, loop, pad_to
-from jaxsim._linalg.blocks import Blocks, Cut, whole
+from jaxsim._linalg.basics import divide, entry, fold, loop, pad_to
+from jaxsim._linalg.blocks import Blocks, Cut
 from jaxsim._linalg.centring import Counted, center, scale_of
 
 Parts = Sequence[Real[Array, "layers samples features"]]
@@ -108,7 +108,7 @@ def read(parts: Parts, index: Array, f: Callable[[Array], Array]) -> Array:
     """`f` of one layer, chosen at run time, without stacking the parts."""
     if len(parts) > 1:
         return pick([lambda x=x: f(x[0]) for x in parts], index)
-    (stack,), layer = parts, lambda: f(lax.dynamic_index_in_dim(parts[0], index, keepdims=False))
+    (stack,), layer = parts, lambda: f(entry(parts[0], index))
     if stack.dtype != "bfloat16":
         return layer()
 
@@ -144,7 +144,7 @@ def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: boo
         return read(parts, index, lambda x: then(cut_columns(pad_to(cut_rows(x, 0), width), 1).astype(dtype)))
 
     def first_rows(at: Any) -> Array:
-        return lax.map(lambda index: raw(index, lambda x, _: x[at][None], whole, lambda x: x[0]), numbers)
+        return _stacked([lax.dynamic_slice_in_dim(x, at, 1, 1) for x in parts], dtype)[:, 0].astype(dtype)
 
     def survey(index: Array, origin: Array) -> tuple[Array, ...]:
         def of_chunk(chunk: Array) -> tuple[Array, Array]:
@@ -165,11 +165,12 @@ def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: boo
     totals, largest = lax.map(lambda layer: survey(*layer), (numbers, origins))
     scales, finite = jax.vmap(lambda x: scale_of(x, devices))(largest + 0 * totals)  # a sum never drops NaN
     means = divide(devices.sum(totals), centre.count.astype(dtype))
+    units = divide(1, scales)
 
     def view(index: Array) -> Layer:
         def block(cut_rows: Cut, cut_columns: Cut) -> Array:
-            origin, mean = (cut_columns(x[index], 0)[None] for x in (origins, means))
-            unit, valid = divide(1, scales[index]), finite[index]
+            origin, mean = (cut_columns(entry(x, index), 0)[None] for x in (origins, means))
+            unit, valid = entry(units, index), entry(finite, index)
 
             def normalise(x: Array) -> Array:
                 return counted.zero_others(jnp.where(valid, (x - origin - mean) * unit if centred else x, 0), cut_rows)
@@ -178,5 +179,5 @@ def _lazy(members: tuple[int, ...], parts: Parts, counted: Counted, centred: boo
 
         return Layer(block, rows, columns, devices)
 
-    offset = jnp.sum(((origins + means) * divide(1, scales)[:, None]) ** 2, axis=1)
+    offset = jnp.sum(((origins + means) * units[:, None]) ** 2, axis=1)
     return Bank(members, width, scales, finite, offset, numbers, view, held=False)

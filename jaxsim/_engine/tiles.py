@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsim._engine.bank import Side
@@ -15,7 +16,7 @@ from jaxsim._engine.job import Job
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.route import Found, Plan, halvings, slowdown
 from jaxsim._engine.storage import storages
-from jaxsim._linalg.basics import compensated_fold, fold, gram, inner_products, matmul, pad_to
+from jaxsim._linalg.basics import compensated_fold, entries_at, fold, gram, inner_products, matmul, pad_to
 from jaxsim._linalg.blocks import Blocks
 from jaxsim._linalg.centring import Counted
 from jaxsim._measures.base import Edge, GramMeasure
@@ -37,14 +38,15 @@ class TilePlan(Plan):
     def run(self, job: Job[GramMeasure], sides: list[Side], counted: Counted, pairs: np.ndarray) -> Found:
         blocks, sizes = Blocks.of(counted.samples, self.edge), [len(widths) for widths in job.widths]
         steps = blocks.count * (blocks.count + 1) // 2
+        rows, columns = (range(x.min(), x.max() + 1) if len(x) else range(1) for x in pairs.T)
 
         def step(k: Any, diagonals: list[Any], strips: bool) -> tuple[Array, list[Array]]:
             """Step k joins each block with itself first, then with the next, the next but one, and so on."""
             job.report(1 / steps)
-            i, distance = k % blocks.count, k // blocks.count
-            tile = partial(self._tile, job, counted, blocks, i, (i + distance) % blocks.count, strips)
+            i, distance = lax.rem(k, blocks.count), lax.div(k, blocks.count)
+            tile = partial(self._tile, job, counted, blocks, i, lax.rem(i + distance, blocks.count), strips)
             tiles, found = zip(*(side.each(tile, own) for side, own in zip(sides, diagonals, strict=True)), strict=True)
-            total = reduce(jnp.add, [_sums(strip) for strip in zip(*tiles, strict=True)])
+            total = reduce(jnp.add, [_sums(strip, rows, columns) for strip in zip(*tiles, strict=True)])
             return total * jnp.where(distance > 0, 2, 1), list(found)
 
         if blocks.count == 1:
@@ -56,13 +58,13 @@ class TilePlan(Plan):
             total = compensated_fold(lambda k: step(k + first, diagonals, False)[0], steps - first)
             if first:
                 total += compensated_fold(lambda k: step(k, diagonals, True)[0], first)
-        cores, *squares = jnp.split(total, np.cumsum([sizes[0] * sizes[-1], *sizes[:-1]]))
-        own = (
-            job.measure.own_square(s, jnp.sum(d * d, axis=1), counted.count)
-            for s, d in zip(squares, diagonals, strict=True)
-        )
-        summaries = [side.summary(counted.devices)._replace(own=next(own)) for side in sides]
-        return lambda order: cores[pairs[:, 0] * sizes[-1] + pairs[:, 1]], summaries
+        cores, *squares = jnp.split(total, np.cumsum([len(rows) * len(columns), *sizes[:-1]]))
+        summaries = [
+            side.summary(own.sum(axis=1), job.measure.own_square(square, jnp.sum(own**2, axis=1), counted.count))
+            for side, square, own in zip(sides, squares, diagonals, strict=True)
+        ]
+        places = (pairs[:, 0] - rows.start) * len(columns) + pairs[:, 1] - columns.start
+        return lambda order: entries_at(cores, places), summaries
 
     def _tile(
         self, job: Job[GramMeasure], counted: Counted, blocks: Blocks, i: Any, j: Any, strips: bool, *given: Any
@@ -95,15 +97,15 @@ class TilePlan(Plan):
         for tile, at in zip(tiles, starts, strict=True):
             p, q = np.s_[at : at + height, None], np.s_[None, at:]
             tile = job.measure.entries(tile, edge(i, p), edge(j, q), diagonal.sum(), counted.count)
-            # Entries to the right of a strip's own square stand for their mirror images too.
-            flat = jnp.where(place[q] >= at + height, math.sqrt(2) * tile, tile).ravel()
-            runs.append(pad_to(flat, len(flat) + -len(flat) % _RUN).reshape(-1, _RUN))
+            if at + height < blocks.size:  # entries right of a strip's own square stand for their mirror images too
+                tile = jnp.where(place[q] >= at + height, math.sqrt(2) * tile, tile)
+            runs.append(pad_to(tile.ravel(), tile.size + -tile.size % _RUN).reshape(-1, _RUN))
         return runs, diagonal
 
 
-def _sums(sides: Sequence[Float[Array, "layers runs run"]]) -> Float[Array, " sums"]:
-    """The inner products of each layer of the first side with each of the last, and then of each with itself."""
-    a, b = sides[0], sides[-1]
+def _sums(sides: Sequence[Float[Array, "layers runs run"]], rows: range, columns: range) -> Float[Array, " sums"]:
+    """The inner products of these layers of the first side with those of the last, and then of each with itself."""
+    a, b = sides[0][rows.start : rows.stop], sides[-1][columns.start : columns.stop]
     if len(a) == len(b) == 1:
         cores = jnp.sum(a * b, axis=2).sum(axis=1)
     else:

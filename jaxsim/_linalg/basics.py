@@ -106,6 +106,16 @@ def pad_to(x: Array, *shape: int) -> Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - len(shape)) + missing) if any(map(any, missing)) else x
 
 
+def entry(x: Array, index: Any) -> Array:
+    """`x[index]` for a traced index that is known to be in range, in the least code."""
+    return lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
+
+
+def entries_at(x: Array, places: np.ndarray) -> Array:
+    """`x[places]`, with no gather to compile where those are all its entries in order."""
+    return x if np.array_equal(places, np.arange(len(x))) else x[places]
+
+
 def after(x: Array, earlier: Any) -> Array:
     """`x`, but not before all arrays in `earlier` are known: it gains a 0 that the compiler cannot foresee."""
     never = jnp.bool(False)

@@ -28,7 +28,9 @@ class Blocks:
         return jnp.minimum(jnp.int32(index) * self.size, self.length - self.size)
 
     def cut(self, x: Array, index: Any, axis: int = 0) -> Array:
-        return x if self.count == 1 else lax.dynamic_slice_in_dim(x, self.start(index), self.size, axis)
+        if self.count == 1:
+            return x
+        return lax.dynamic_slice_in_dim(x, self.start(index), self.size, axis, allow_negative_indices=False)
 
     def cutter(self, index: Any) -> "Cut":
         return lambda x, axis: self.cut(x, index, axis)

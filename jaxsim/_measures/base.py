@@ -1,5 +1,7 @@
 """What a measure declares, and the steps that each kind of measure supplies."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -11,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsim._devices import Devices
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.rows import Rows
-from jaxsim._linalg.basics import divide, root, sum_squares, with_value
+from jaxsim._linalg.basics import divide, matmul, root, sum_squares, with_value
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.nuclear import Solver
 
@@ -158,6 +160,10 @@ class Moments(Protocol):
         """XᵀX, or that of X @ axes."""
         ...
 
+    def rough_covariance(self, rows: int) -> Callable[[Float[Array, "d r"]], Float[Array, "d r"]]:
+        """Multiplication by XᵀX, which may be estimated from so many rows."""
+        return lambda axes: matmul(self.covariance(), axes)
+
     def spectrum(self) -> tuple[Float[Array, " r"], Float[Array, "d r"]]:
         """The singular values of X, largest first, and its right singular vectors as columns. Both are constants."""
         ...
@@ -167,7 +173,9 @@ class Facts(NamedTuple):
     """What else `prepare` may want to know of a layer."""
 
     side: int
-    """0 for x and 1 for y. A set that meets itself is side 0, unless only one side `maps`."""
+    """0 for x and 1 for y. A set that meets itself is side 0, unless the measure has `two_roles`."""
+    columns: int
+    """The layer's width after any padding or factoring, and before a sketch."""
     samples: Array
     scale: Float[Array, ""]
     trace: Float[Array, ""]
@@ -198,6 +206,18 @@ class CovarianceMeasure(Measure):
     def solver(self) -> str | None:
         """The method by which `compare` takes a nuclear norm, or None if it only sums."""
         return None
+
+    @property
+    def most_columns(self) -> int:
+        """A layer that is wider goes through `sketch` before `prepare`."""
+        return sys.maxsize
+
+    def two_roles(self, widest: int) -> bool:
+        """Whether a layer is prepared otherwise as x than as y."""
+        return len(self.maps) == 1 or widest > self.most_columns
+
+    def sketch(self, layer: Moments, facts: Facts) -> Float[Array, "d most_columns"]:
+        raise NotImplementedError
 
     def prepare(self, layer: Moments, facts: Facts) -> Prepared:
         return Prepared()

@@ -113,7 +113,7 @@ def debiased_cka(
 def _u_offsets(diagonal: Float[Array, "..."], trace: Array, samples: Array) -> Float[Array, "..."]:
     """u such that Kᵢⱼ + uᵢ + uⱼ, off the diagonal, is the U-centred form of a centred K."""
     n = jnp.maximum(samples, 3).astype(diagonal.dtype)
-    return (diagonal - trace / (2 * (n - 1))) / (n - 2)
+    return (diagonal - trace * (0.5 / (n - 1))) * (1 / (n - 2))  # XLA repeats this for each entry, so it multiplies
 
 
 def unbiased_core(core: Array, diagonals: Array, traces: Array, samples: Array) -> Array:

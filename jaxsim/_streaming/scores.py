@@ -23,7 +23,7 @@ from jaxsim._linalg.axes import psd_factor
 from jaxsim._linalg.basics import divide, matmul, pad_to, root
 from jaxsim._linalg.precise import in_axes
 from jaxsim._linalg.svd import svd
-from jaxsim._measures.base import CovarianceMeasure, Measure, Summary, Sums
+from jaxsim._measures.base import CovarianceMeasure, Measure, Moments, Summary, Sums
 from jaxsim._measures.debiased import DebiasedCKA, Own
 from jaxsim._streaming.state import State, count_as_float, scored_pairs
 
@@ -38,7 +38,7 @@ def estimator_of(measure: Measure) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _Stored(Moments):
     """A layer of which only the moments are left."""
 
     state: State
@@ -56,7 +56,10 @@ class _Stored:
         return jnp.trace(self.matrix)
 
     def covariance(self, axes: Float[Array, "d r"] | None = None) -> Float[Array, "r r"]:
-        return self.matrix if axes is None else matmul(axes.T, matmul(self.matrix, axes))
+        matrix = self.matrix
+        for change in (self.axes, axes):
+            matrix = matrix if change is None else matmul(change.T, matmul(matrix, change))
+        return matrix
 
     def spectrum(self) -> tuple[Float[Array, " d"], Float[Array, "d d"]]:
         """Factored as correlations, so that a few huge features do not drown the others."""
