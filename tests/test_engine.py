@@ -8,6 +8,7 @@ from data import close, related, relative, shapes
 
 import jaxsim
 from benchmarks import reference
+from jaxsim._engine.host import stacked
 from jaxsim._engine.job import Task
 from jaxsim._engine.run import scores
 from jaxsim._inputs.checks import gather_inputs
@@ -115,3 +116,12 @@ def test_a_repeated_call_does_not_compile(caplog):
     with jax.log_compiles():
         jaxsim.pairwise({"r": A[3], "s": A[2]})
     assert not caplog.records
+
+
+@pytest.mark.parametrize("name", ["debiased_cka", "nbs"])
+def test_like_layers_on_the_host_are_stacked_and_score_the_same(name):
+    layers = related(20, (30,) * 5)
+    a, b = layers[:3], layers[3:]
+    inputs = gather_inputs(layer_sets(None, a=a, b=b), None, "flatten", -1, shift=True)
+    assert [len(side) for side in stacked(inputs, resolve(name, {}), Task())[0].sides] in ([1], [1, 1])
+    close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b))

@@ -1,6 +1,7 @@
 """The polar factor UVᵀ of C = USVᵀ, from matrix products alone."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,11 +30,15 @@ def _scalings(smallest: float, tolerance: float) -> list[float]:
     return scalings
 
 
+def _unit(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
+    return divide(c, root(sum_squares(c)))
+
+
 def _newton_schulz(c: Float[Array, "i j"], smallest: float, early: Algorithm, late: Algorithm) -> Float[Array, "i j"]:
-    """Take every singular value above `smallest`·‖C‖ to 1. Zeros stay zero."""
+    """Take every singular value from `smallest` to 1, up to 1. Zeros stay zero."""
     if c.shape[0] > c.shape[1]:
         return _newton_schulz(c.T, smallest, early, late).T
-    q, scalings = divide(c, root(sum_squares(c))), jnp.asarray(_scalings(smallest, 2 * eps(c)), c.dtype)
+    q, scalings = c, jnp.asarray(_scalings(smallest, 2 * eps(c)), c.dtype)
     identity = jnp.eye(c.shape[0], dtype=c.dtype)
 
     def step(algorithm: Algorithm, q: Array, alpha: Array) -> tuple[Array, None]:
@@ -56,7 +61,7 @@ def _newton_schulz(c: Float[Array, "i j"], smallest: float, early: Algorithm, la
 
 def rough_polar(c: Float[Array, "i j"], hardware: Hardware) -> Float[Array, "i j"]:
     """Enough of the polar factor Q for ⟨Q, C⟩ to be the nuclear norm. It needs no grading."""
-    return _newton_schulz(c, eps(c) / 4, hardware.three_pass, hardware.one_pass)
+    return _newton_schulz(_unit(c), eps(c) / 4, hardware.three_pass, hardware.one_pass)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -66,12 +71,23 @@ def polar(c: Float[Array, "i j"], algorithm: Algorithm = None) -> Float[Array, "
     Such a product holds singular values far below eps·‖C‖ to full relative accuracy, and each weighs as
     much in the factor as the largest. An SVD loses them; the iteration does not.
     """
-    return _newton_schulz(c, 1e-11 if c.dtype == jnp.float32 else 1e-20, algorithm, algorithm)
+    smallest = 1e-11 if c.dtype == jnp.float32 else 1e-20
+    if algorithm is not None:  # an accelerator would wait for the host to decide on a second round
+        return _newton_schulz(_unit(c), smallest, algorithm, algorithm)
+    if c.shape[0] > c.shape[1]:
+        return polar(c.T).T
+
+    def one_round(state: tuple[Array, int, Any]) -> tuple[Array, int, Array]:
+        """Half of the range does for most layers. A singular value that is still on its way shows in Q − QQᵀQ."""
+        q, rounds = _newton_schulz(state[0], smallest**0.5, None, None), state[1] + 1
+        return q, rounds, (rounds < 2) & (sum_squares(q - matmul(matmul(q, q.T), q)) > len(q) * (8 * eps(q)) ** 2)
+
+    return lax.while_loop(lambda state: state[2], one_round, (_unit(c), 0, jnp.any(c != 0)))[0]
 
 
 def settled_polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
     """`polar` as a constant, taken so far that not even rounding errors are left between 0 and 1."""
-    return _newton_schulz(c, eps(c) ** 3.5, None, None)
+    return _newton_schulz(_unit(c), eps(c) ** 3.5, None, None)
 
 
 def polar_tangent(c: Float[Array, "i j"], dc: Float[Array, "i j"]) -> Float[Array, "i j"]:
