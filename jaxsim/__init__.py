@@ -1,5 +1,7 @@
 """Compare neural representations, and train on their similarity, in JAX."""
 
+from importlib import metadata as _metadata
+
 from jaxsim import capture, gram, io, objectives, plot, stats, streaming
 from jaxsim._analysis.align import align
 from jaxsim._analysis.envelope import Discrepancy, discrepancy, envelope
@@ -20,6 +22,11 @@ from jaxsim._measures.sketched import sketched_cka
 from jaxsim._measures.sqrt_cka import sqrt_cka
 from jaxsim._pool import pool
 from jaxsim._results import LayerMatrix, LayerSeries
+
+try:
+    __version__ = _metadata.version("jaxsim-metrics")
+except _metadata.PackageNotFoundError:  # the benchmark runs from a clone that is not installed
+    __version__ = "unknown"
 
 __all__ = [
     "Discrepancy",

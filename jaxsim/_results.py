@@ -9,6 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
+from jaxsim._extras import needing
 from jaxsim._inputs.pairs import matched
 
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class LayerMatrix:
         rows, columns = np.array(matched(self.rows, self.columns, "diagonal")).T
         return LayerSeries(self.values[..., rows, columns], self.rows, self.measure)
 
+    @needing("pandas")
     def to_pandas(self) -> Any:
         """A DataFrame. Leading axes become outer levels of its index."""
         import pandas as pd
@@ -95,6 +97,7 @@ class LayerSeries:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype=dtype, copy=copy)
 
+    @needing("pandas")
     def to_pandas(self) -> Any:
         """A Series. Leading axes become outer levels of its index."""
         import pandas as pd

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxsim._autograd import for_torch, warn_if_detaching
 from jaxsim._engine import Task, scores
 from jaxsim._inputs.checks import pair_inputs
 from jaxsim._inputs.layers import layer_sets
@@ -28,7 +29,6 @@ from jaxsim._measures.cka import CKA
 from jaxsim._measures.debiased import DebiasedCKA
 from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import names, resolve
-from jaxsim._torch import for_torch, warn_if_detaching
 
 __all__ = ["alignment_loss", "cka_loss", "for_torch", "nbs_loss", "procrustes_loss", "redundancy_loss"]
 

@@ -1,14 +1,17 @@
 """The examples in the manual, the notebooks, the benchmark and the installed package all run."""
 
 import json
+import math
 import re
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
 import jaxsim
@@ -52,14 +55,54 @@ def test_a_recipe_has_at_most_ten_lines():
         assert 0 < sum(map(bool, code.splitlines())) <= 10, section.partition("\n")[0]
 
 
-def test_links_and_the_api_reference():
+def test_links():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), (page.name, target)
-    reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_site_builds_strictly_with_every_public_name_and_needs_no_network(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-q", "--strict", "-d", tmp_path], cwd=ROOT, check=True)
+    reference = (tmp_path / "api.html").read_text("utf-8")
     for name in jaxsim.__all__:
-        for public in getattr(getattr(jaxsim, name), "__all__", [name]):
-            assert re.search(rf"[`.]{public}\b", reference), public
+        inside = getattr(getattr(jaxsim, name), "__all__", None)
+        for public in [f"{name}.{member}" for member in inside] if inside else [name]:
+            assert f'id="jaxsim.{public}"' in reference, public
+    assert "<mfrac>" in (tmp_path / "measures.html").read_text("utf-8")
+    for page in tmp_path.rglob("*.html"):
+        assert not re.search(r'<(script|link|img)[^>]*="(https?:)?//', page.read_text("utf-8")), page.name
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    assert capsys.readouterr().out == f"jaxsim {declared}\n" and jaxsim.__version__ == declared
+
+
+MATRIX = jaxsim.LayerMatrix(np.eye(2), ("a", "b"), ("a", "b"), "cka")
+NEEDS = [
+    ("pandas", "pandas", MATRIX.to_pandas),
+    ("pandas", "pandas", lambda: MATRIX.diagonal().to_pandas()),
+    ("plot", "matplotlib", lambda: jaxsim.plot.heatmap(MATRIX)),
+    ("plot", "matplotlib", lambda: jaxsim.plot.series(MATRIX.diagonal())),
+    ("torch", "torch", lambda: jaxsim.capture.torch(None)),
+    ("torch", "torch", lambda: jaxsim.objectives.for_torch(jaxsim.objectives.cka_loss)),
+    ("torch", "torch", lambda: jaxsim.io.load("a.pt")),
+    ("hdf5", "h5py", lambda: jaxsim.io.load("a.h5")),
+]
+
+
+@pytest.mark.parametrize("extra, package, call", NEEDS)
+def test_a_missing_extra_names_itself(extra, package, call, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.pt", "a.h5"):
+        Path(name).touch()
+    for module in {package, *(name for name in sys.modules if name.startswith(f"{package}."))}:
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match=f"extra '{extra}'"):
+        call()
 
 
 @pytest.mark.slow
@@ -77,14 +120,13 @@ def test_notebooks(path, monkeypatch):
 @pytest.mark.slow
 def test_the_benchmark(tmp_path):
     sections = "precision nbs losses cka large methods wide tall neighbours permutations latency growth streaming"
-    sections += " families compilation sweep accuracy"
+    sections += " first_call sketched families compilation sweep accuracy"
     command = [sys.executable, "-m", "benchmarks", *sections.split(), "--quick", "--json", tmp_path / "out.json"]
     subprocess.run(command, cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert {row["section"] for row in rows} == set(sections.split())
-    assert all(
-        row["error"] < 3e-5 for row in rows if row.get("error") and row["section"] not in ("precision", "accuracy")
-    )
+    bounds = {"precision": math.inf, "accuracy": math.inf, "sketched": 0.05}  # the sketch is 16 wide here
+    assert all(row["error"] < bounds.get(row["section"], 3e-5) for row in rows if row.get("error"))
 
 
 @pytest.mark.slow
@@ -99,5 +141,6 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     for source in (f"{wheel}[demo]", f"git+{ROOT.as_uri()}"):
         run(pip, "install", "-q", source)
         assert "jaxsim/py.typed" in run(pip, "show", "-f", "jaxsim-metrics")
+        assert run(command, "--version").split() == ["jaxsim", jaxsim.__version__]
         assert "hidden5" in run(command, "demo")
         run(pip, "uninstall", "-q", "-y", "jaxsim-metrics")

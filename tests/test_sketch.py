@@ -54,7 +54,9 @@ def test_streamed_and_sharded():
 def test_the_command_takes_the_width_and_the_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.savez("a.npz", x=A[0], y=B[0])
-    assert main("compare a.npz --measure sketched_cka --width 64 --seed 3 --json r.json".split()) == 0
+    assert (
+        main(["compare", "a.npz", "--measure", "sketched_cka", "--width", "64", "--seed", "3", "--json", "r.json"]) == 0
+    )
     record = json.loads((tmp_path / "r.json").read_text())
     assert record["measure_options"] == {"width": 64, "seed": 3}
     close(record["values"][0][1], jaxsim.sketched_cka(A[0], B[0], width=64, seed=3), 5e-6)

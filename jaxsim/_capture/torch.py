@@ -9,6 +9,7 @@ from jaxsim._capture.outcome import chosen_layers
 from jaxsim._capture.recorder import Recorder, first_array
 from jaxsim._capture.shared import calls_by_name
 from jaxsim._capture.suspects import warn_if_samples_are_not_first, warn_of_training
+from jaxsim._extras import needing
 from jaxsim._inputs.names import select
 
 _COMPILED = "_orig_mod"  # what torch.compile adds to a module's path
@@ -22,8 +23,9 @@ def torch(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Order
     padded, with the samples first. A compiled model runs uncompiled, and has the names that it had before.
     Train mode draws a warning: `capture.torch(model.eval(), images, layers=capture.blocks)`.
     """
-    import torch
-    from torch.nn.utils.rnn import PackedSequence
+    with needing("torch"):
+        import torch
+        from torch.nn.utils.rnn import PackedSequence
 
     choice, recorder = Choice.of(layers), Recorder(".", (args, kwargs))
     is_packed = lambda x: isinstance(x, PackedSequence)  # noqa: E731

@@ -13,6 +13,7 @@ from typing import get_args
 
 from jax.errors import JaxRuntimeError
 
+from jaxsim import __version__
 from jaxsim._cli.compare import compare, flags
 from jaxsim._cli.demo import demo
 from jaxsim._cli.outputs import on_interrupt
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--plot", type=Path, metavar="FILE", help="write a picture: .png, .svg or .pdf")
 
     parser = argparse.ArgumentParser(prog="jaxsim", description="Compare neural representations.")
+    parser.add_argument("--version", action="version", version=f"jaxsim {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser("compare", parents=[shared], help="score every layer of A against every layer of B")

@@ -11,7 +11,7 @@ from jaxsim._analysis.permutation import PairwisePermutationTest
 from jaxsim._cli.outputs import check_outputs, on_interrupt, save_figure
 from jaxsim._io.records import read_record, result_of, write_whole
 from jaxsim._measures.bounds import Envelope
-from jaxsim._plot.axes import PLAIN, labels_of
+from jaxsim._plot.figures import PLAIN, labels_of
 from jaxsim._results import LayerMatrix, LayerSeries
 
 

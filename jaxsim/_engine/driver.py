@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxsim._devices import Devices
 from jaxsim._engine.bank import Side
-from jaxsim._engine.cross import known_plan
+from jaxsim._engine.cross_plans import known_plan
 from jaxsim._engine.job import Job, Task, all_pairs
 from jaxsim._engine.planner import make_plan
 from jaxsim._engine.route import Order, Plan

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from jaxsim._engine import cross, samples, tiles
+from jaxsim._engine import cross_plans, samples, tiles
 from jaxsim._engine.job import Job
 from jaxsim._engine.route import Plan
 from jaxsim._limits import allowed, require, size_text
 from jaxsim._warn import warn
 
-_ROUTES = {"cross": cross.plans, "tiles": tiles.plans, "samples": samples.plans}
+_ROUTES = {"cross": cross_plans.plans, "tiles": tiles.plans, "samples": samples.plans}
 _ROOM = 1.06  # a size such as 1.0 MiB may be rounded down by 5%
 
 

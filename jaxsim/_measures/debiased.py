@@ -41,7 +41,7 @@ class DebiasedCKA(GramMeasure):
     range = (-1, 1)
     diagonal = 1
     fewest_rows = 4
-    also_undefined = "its U-centred kernel vanishes"
+    also_undefined = "no two of its samples are more alike than any other two, as with one-hot rows"
     needs_rows = True
 
     def prepare(self, layer: Moments, facts: Facts) -> Prepared:
@@ -100,8 +100,8 @@ def debiased_cka(
     """CKA from the unbiased HSIC of Song et al. 2012: from −1 to 1, and near 0 for unrelated data.
 
     It has the invariances and the cost of `cka`, and a few times that cost where single samples dominate a layer.
-    NaN where `cka` is, for fewer than 4 samples, and where a U-centred kernel vanishes (distinct one-hot rows, or
-    equal rows but for one).
+    NaN where `cka` is, for fewer than 4 samples, and where no two samples are more alike than any other two
+    (distinct one-hot rows, or equal rows but for one).
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(debiased_cka(x[:, 4:], x[:, :4])), 3)

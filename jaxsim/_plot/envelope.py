@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsim._analysis.envelope import Discrepancy
 from jaxsim._measures.bounds import Envelope
-from jaxsim._plot.axes import (
+from jaxsim._plot.figures import (
     new_figure,
     styled,
 )

@@ -10,7 +10,7 @@ from jaxsim._analysis.permutation import PairwisePermutationTest
 from jaxsim._extras import needing
 from jaxsim._inputs.layers import warn_if_guessed
 from jaxsim._measures.registry import MEASURES
-from jaxsim._plot.axes import (
+from jaxsim._plot.figures import (
     PLAIN,
     name_ticks,
     new_figure,

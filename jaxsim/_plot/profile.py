@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from jaxsim._analysis.labels.profile import Profile
-from jaxsim._plot.axes import (
+from jaxsim._plot.figures import (
     depths,
     legend,
     new_figure,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxsim._inputs.layers import warn_if_guessed
-from jaxsim._plot.axes import PLAIN, depths, labels_of, legend, new_figure, room, styled, title_of, values_of
+from jaxsim._plot.figures import PLAIN, depths, labels_of, legend, new_figure, room, styled, title_of, values_of
 from jaxsim._results import LayerSeries
 
 if TYPE_CHECKING:

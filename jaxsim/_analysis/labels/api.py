@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
-from jaxsim._analysis.labels.layers import cosine_separations, fisher_ratios, neighbourhoods, participation_ratios
+from jaxsim._analysis.labels.per_layer import cosine_separations, fisher_ratios, neighbourhoods, participation_ratios
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.labels import Labels, as_labels, as_sizes
 from jaxsim._inputs.layers import one_layer

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsim._analysis.labels.layers import cosine_separations, fisher_ratios, neighbourhoods, participation_ratios
+from jaxsim._analysis.labels.per_layer import cosine_separations, fisher_ratios, neighbourhoods, participation_ratios
 from jaxsim._engine import Task, scores
+from jaxsim._extras import needing
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.labels import as_labels, as_sizes
 from jaxsim._inputs.layers import layer_sets, warn_if_guessed
@@ -42,6 +43,7 @@ class Profile:
             columns |= {f"{name}({k})": np.asarray(getattr(self, name))[:, i] for i, k in enumerate(self.k)}
         return columns
 
+    @needing("pandas")
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each layer. Adjacent measures stand in the later layer's row."""
         import pandas as pd

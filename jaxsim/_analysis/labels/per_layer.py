@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsim._analysis.labels.neighbours import chance_entropy, entropies
+from jaxsim._analysis.labels.entropy import chance_entropy, entropies
 from jaxsim._analysis.labels.scatter import Classes, fisher, separation
 from jaxsim._devices import Devices
 from jaxsim._engine import Task, local_rows, map_layers, on_devices, pair_sums, unsharded

@@ -1,0 +1,36 @@
+"""For MkDocs: the README as the first page, the notebooks as pages, and formulas as MathML, which needs no script."""
+
+import html
+import re
+from pathlib import Path
+
+from latex2mathml.converter import convert
+from mkdocs.structure.files import File
+from nbconvert import MarkdownExporter
+
+ROOT = Path(__file__).parent.parent
+
+
+def on_files(files, config):
+    pages = {"index.md": (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")}
+    for path in ROOT.glob("notebooks/*.ipynb"):
+        text, resources = MarkdownExporter().from_filename(path, {"unique_key": path.stem})
+        pages |= {
+            f"notebooks/{name}": content for name, content in {f"{path.stem}.md": text, **resources["outputs"]}.items()
+        }
+    for name, content in pages.items():
+        files.append(File.generated(config, name, content=content))
+    return files
+
+
+def on_page_markdown(markdown, page, **_):
+    if page.file.src_uri.startswith("notebooks/"):
+        return markdown.replace("](../docs/", "](../")
+    return re.sub(r"\]\((?:\.\./)?(notebooks/\w+)\.ipynb\)", r"](\1.md)", markdown)
+
+
+def on_page_content(content, **_):
+    def rendered(match):
+        return convert(html.unescape(match[2]), display="block" if match[1] == "div" else "inline")
+
+    return re.sub(r'<(span|div) class="arithmatex">(.*?)</\1>', rendered, content, flags=re.DOTALL)

@@ -1,0 +1,64 @@
+site_name: jaxsim
+use_directory_urls: false
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+exclude_docs: |
+  hooks.py
+  __pycache__
+not_in_nav: /notebooks/*
+hooks: [docs/hooks.py]
+extra_css: [style.css]
+extra:
+  generator: false
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+nav:
+  - Getting started:
+      - index.md
+      - inputs.md
+      - capture.md
+      - answers.md
+  - recipes.md
+  - Choosing a measure:
+      - The measures: measures.md
+      - findings.md
+  - reading-a-score.md
+  - training.md
+  - scale.md
+  - Reference:
+      - api.md
+      - files.md
+      - accuracy.md
+      - performance.md
+  - Internals:
+      - accelerators.md
+      - architecture.md
+
+markdown_extensions:
+  - pycon
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.arithmatex: { generic: true, tex_inline_wrap: ["", ""], tex_block_wrap: ["", ""] }
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            members_order: alphabetical
+            separate_signature: true
+            show_root_toc_entry: false
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            filters: ["!^_"]
