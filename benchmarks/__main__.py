@@ -21,12 +21,22 @@ SECTIONS = {
     for f in (
         *(precision.precision, speed.nbs, speed.losses, speed.cka, speed.large, scaling.methods, speed.wide),
         *(speed.first_call, speed.tall, speed.sketched, speed.neighbours, speed.permutations, speed.latency),
-        *(scaling.growth, scaling.streaming, families.families, scaling.compilation, scaling.sweep, accuracy.accuracy),
+        *(
+            scaling.growth,
+            scaling.streaming,
+            families.families,
+            scaling.compilation,
+            scaling.sweep,
+            accuracy.accuracy,
+            accuracy.sketch_errors,
+        ),
     )
 }
 
 
-ON_REQUEST = {"families", "compilation", "sweep", "accuracy"} | ({"precision", "large", "methods"} if ON_CPU else set())
+ON_REQUEST = {"families", "compilation", "sweep", "accuracy", "sketch_errors"} | (
+    {"precision", "large", "methods"} if ON_CPU else set()
+)
 
 
 def product_rate(size):

@@ -41,3 +41,16 @@ def accuracy(bench):
         if n < 2000:
             k, l = (jaxsim.gram.linear(np.stack(layers)) for layers in (a, b))
             add("gram.nbs", np.abs(np.asarray(jaxsim.gram.nbs(k[:, None], l)) - expected["nbs"]))
+
+
+def sketch_errors(bench):
+    """The worst over 5 x 3 layers and three seeds. The flat layers are white noise, with a CKA from 0.1 to 0.9."""
+    (a, source), (b, _) = (bench.layers(side, count, bench.size(8192)) for side, count in ((0, 5), (1, 3)))
+    noise = np.random.default_rng(0).standard_normal((9, *a[0].shape), np.float32)
+    flat = [noise[0] + size * own for size, own in zip((0.2, 0.5, 1, 2, 4, 0.2, 1, 4), noise[1:], strict=True)]
+    for data, (x, y) in {source: (a, b), "flat": (flat[:5], flat[5:])}.items():
+        exact = reference.matrix(reference.cka, x, y)
+        for width in [16] if bench.quick else (64, 128, 256, 512):
+            seeds = range(1 if bench.quick else 3)
+            found = [jaxsim.pairwise(x, y, measure="sketched_cka", width=width, seed=seed) for seed in seeds]
+            bench.add(work=f"sketched_cka, width {width}, {data}", error=float(np.abs(np.array(found) - exact).max()))
