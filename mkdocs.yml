@@ -42,7 +42,6 @@ nav:
       - architecture.md
 
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - pymdownx.arithmatex: { generic: true, tex_inline_wrap: ["", ""], tex_block_wrap: ["", ""] }
@@ -54,6 +53,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: ["docs/hooks.py:PlainDocstrings"]
             heading_level: 3
             members_order: alphabetical
             separate_signature: true

@@ -4,11 +4,22 @@ import html
 import re
 from pathlib import Path
 
+import griffe
 from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 from nbconvert import MarkdownExporter
 
 ROOT = Path(__file__).parent.parent
+
+
+class PlainDocstrings(griffe.Extension):
+    """Docstrings are written for `help`: examples have no fence, and a star is a norm's, not emphasis."""
+
+    def on_instance(self, *, obj, **_):
+        if obj.docstring:
+            paragraphs = obj.docstring.value.split("\n\n")
+            marked = (f"```pycon\n{p}\n```" if p.startswith(">>>") else p.replace("‖*", "‖\\*") for p in paragraphs)
+            obj.docstring.value = "\n\n".join(marked)
 
 
 def on_files(files, config):

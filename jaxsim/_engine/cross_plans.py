@@ -21,7 +21,7 @@ _FEWEST_ROWS = 32  # for a limit that allows nothing better
 _SMALL_PRODUCT = 2**16  # entries of an operand, up to which a CPU too gains from batching products
 _SMALL_BATCH = 2**20  # entries of such a batch on a CPU, to stay near the cache
 _JOINED = 2**24  # entries of all the cross-covariances, up to which sketches may go side by side
-_JOINING = 1.3  # the gain from that
+_JOINING = 1.4  # the gain from that
 _MOST_PAIRS = 256  # in a batch: more gain nothing
 # Memory, in matrices of the size of a cross-covariance. These bound what the compilers report.
 _PREPARING = {True: 16, False: 8}  # for a layer that is mapped, and one that is not
@@ -94,7 +94,7 @@ def _plans_for(
     whole_grid = 1 < job.pairs == len(job.widths[0]) * len(job.widths[-1]) and job.pairs * edge * edge <= _JOINED
     if whole_grid and cached and job.widest > job.measure.most_columns and job.devices == 1:
         alone = plan(best, 1)
-        joining = 2 * job.pairs * edge * edge + 2 * job.layers * best * edge
+        joining = 3 * job.pairs * edge * edge + 4 * job.layers * best * edge
         found.append(replace(alone, entries=alone.entries + joining, cost=alone.cost / _JOINING, joined=True))
     found += [plan(best, size) for size in halvings(batch, 1)]
     return found + ([] if held else [plan(rows, 1) for rows in halvings(best, _FEWEST_ROWS)])
