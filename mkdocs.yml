@@ -21,7 +21,7 @@ theme:
 
 nav:
   - Getting started:
-      - index.md
+      - Overview: index.md
       - inputs.md
       - capture.md
       - answers.md
@@ -45,7 +45,7 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - pymdownx.arithmatex: { generic: true, tex_inline_wrap: ["", ""], tex_block_wrap: ["", ""] }
-  - toc: { permalink: true }
+  - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
   - search
@@ -60,5 +60,6 @@ plugins:
             show_root_toc_entry: false
             show_source: false
             show_bases: false
-            show_if_no_docstring: true
+            show_labels: false
+            line_length: 100
             filters: ["!^_"]

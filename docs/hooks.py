@@ -16,10 +16,17 @@ class PlainDocstrings(griffe.Extension):
     """Docstrings are written for `help`: examples have no fence, and a star is a norm's, not emphasis."""
 
     def on_instance(self, *, obj, **_):
+        if obj.path == "jaxsim":  # the page shows this module in two parts
+            obj.docstring = None
         if obj.docstring:
             paragraphs = obj.docstring.value.split("\n\n")
             marked = (f"```pycon\n{p}\n```" if p.startswith(">>>") else p.replace("‖*", "‖\\*") for p in paragraphs)
             obj.docstring.value = "\n\n".join(marked)
+
+    def on_class_members(self, *, cls, **_):
+        fields = [f"`{name}`" for name, member in cls.members.items() if member.is_attribute and name[0] != "_"]
+        if cls.docstring and fields:
+            cls.docstring.value += f"\n\nFields: {', '.join(fields)}."
 
 
 def on_files(files, config):

@@ -56,7 +56,7 @@ def _index(leading: tuple[int, ...], names: tuple[str, ...]) -> Any:
 @pytree("rows", "columns", "measure")
 @dataclass(frozen=True, repr=False, eq=False)
 class LayerMatrix:
-    """A score for each pair of layers. A pytree whose names are static, so `values` may gain leading axes."""
+    """A score for each pair of layers. `np.asarray` gives its `values`, which gain an axis under `vmap` or `scan`."""
 
     values: Float[Array, "... rows columns"]
     rows: tuple[str, ...]
@@ -88,7 +88,7 @@ class LayerMatrix:
 @pytree("names", "measure")
 @dataclass(frozen=True, repr=False, eq=False)
 class LayerSeries:
-    """A score for each layer. A pytree whose names are static, so `values` may gain leading axes."""
+    """A score for each layer. `np.asarray` gives its `values`, which gain an axis under `vmap` or `scan`."""
 
     values: Float[Array, "... layers"]
     names: tuple[str, ...]

@@ -89,7 +89,7 @@ def sketched_cka(
     It has the NaN cases of `cka`, and no gradient.
 
     >>> x = np.random.default_rng(0).normal(size=(1000, 300)) / np.arange(1, 301)
-    >>> round(float(sketched_cka(x, x[:, 1:], width=64)), 3), round(float(cka(x, x[:, 1:])), 3)
-    (0.276, 0.276)
+    >>> round(float(sketched_cka(x, x[:, 1:], width=64)), 3), round(float(jaxsim.cka(x, x[:, 1:])), 3)
+    (0.288, 0.288)
     """
     return score_pair(SketchedCKA(width, seed), x, y, mask, reduce, feature_axis)
