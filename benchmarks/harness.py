@@ -24,7 +24,7 @@ class Peer:
     name: str
     prepare: object
     times: float = 1
-    error: object = None
+    gradient_error: object = None
     """Gets the peer's result."""
 
 
@@ -66,8 +66,8 @@ class Bench:
             return [np.float32(found[i][:samples]).reshape(samples, -1) for i in chosen], "files"
         return synthetic(samples, [self.size(768)] * count, seed=side), "synthetic"
 
-    def run(self, work, f, *arguments, error=None, operations=None, peers=(), rounds=4, **notes):
-        """Compile `f`, time it beside its peers, and record the row. `error` gets its result."""
+    def run(self, work, f, *arguments, error=None, gradient_error=None, operations=None, peers=(), rounds=4, **notes):
+        """Compile `f`, time it beside its peers, and record the row. The two errors get its result."""
         arguments, start = jax.block_until_ready(jax.device_put(arguments)), time.perf_counter()
         compiled = jax.jit(f).lower(*arguments).compile()
         row = {"work": work, **notes, "compile_s": time.perf_counter() - start}
@@ -80,13 +80,14 @@ class Bench:
                 left_out.append(peer.name)
             else:
                 found = ready[-1][1]()
-                errors.append(peer.error and float(peer.error(found)))
+                errors.append(peer.gradient_error and float(peer.gradient_error(found)))
         rounds = 1 if self.quick else rounds if ready else min(rounds, 2)
         own, *others = seconds([lambda: compiled(*arguments), *(g for _, g in ready)], rounds)
         row |= {"seconds": own, "memory_bytes": compiled.memory_analysis().temp_size_in_bytes}
         row |= {"error": error and float(error(result)), "share_of_rate": operations and operations / own / self.rate}
+        row["gradient_error"] = gradient_error and float(gradient_error(result))
         row["peers"] = [
-            {"name": peer.name, "seconds": s * peer.times, "ratio": s * peer.times / own, "error": error}
+            {"name": peer.name, "seconds": s * peer.times, "ratio": s * peer.times / own, "gradient_error": error}
             for (peer, _), s, error in zip(ready, others, errors, strict=True)
         ]
         self.add(**row, left_out=left_out)
@@ -101,14 +102,20 @@ class Bench:
             "share_of_rate": "{:.0%}".format,
         }
         print(line(row["work"], *("" if row.get(key) is None else f(row[key]) for key, f in formats.items())))
+        _print_gradient_error(row)
         for peer in row.get("peers", ()):
-            error = formats["error"](peer["error"]) if peer.get("error") else ""
-            print(line(f"    {peer['name']}", formats["seconds"](peer["seconds"]), f"{peer['ratio']:.2f} x", "", error))
+            print(line(f"    {peer['name']}", formats["seconds"](peer["seconds"]), f"{peer['ratio']:.2f} x"))
+            _print_gradient_error(peer)
         for name in row.get("left_out", ()):
             print(f"    {name}: left out, not installed")
         sys.stdout.flush()
         if time.monotonic() > self.deadline:
             raise OutOfTime
+
+
+def _print_gradient_error(row):
+    if row.get("gradient_error") is not None:
+        print(line("        its gradient, relative", "", "", "", f"{row['gradient_error']:.1e}"))
 
 
 def line(work, *cells):

@@ -121,7 +121,6 @@ def large(bench):
 
 
 def losses(bench):
-    """The error is that of the gradient, relative to its norm."""
     (x,), (y,), notes = two_sets(bench, (1, 1), 256)
     for name in ("cka", "nbs"):
         exact = -getattr(reference, f"{name}_gradient")(x, y)
@@ -134,9 +133,10 @@ def losses(bench):
             jax.value_and_grad(getattr(jaxsim.objectives, f"{name}_loss")),
             x,
             y,
-            error=lambda result, error=error: error(result[1]),
+            error=lambda result, name=name: abs(1 - float(result[0]) - getattr(reference, name)(x, y)),
+            gradient_error=lambda result, error=error: error(result[1]),
             operations=4 * len(x) * x.size,
-            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), error=error)],
+            peers=[Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), gradient_error=error)],
             rounds=8,
             **notes,
         )

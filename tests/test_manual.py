@@ -126,6 +126,7 @@ def test_the_benchmark(tmp_path):
     assert {row["section"] for row in rows} == set(sections.split())
     exact = [row for row in rows if not re.match("precision|accuracy|sketch", row["section"])]
     assert all(row["error"] < 3e-5 for row in exact if row.get("error"))
+    assert all(row["gradient_error"] < 5e-4 for row in rows if row["section"] == "losses")
 
 
 @pytest.mark.slow
