@@ -31,6 +31,13 @@ def test_gpt2_against_distilgpt2(hardware, plan):
         close(jaxsim.pairwise(a, b, measure=name), reference.matrix(getattr(reference, name), a, b), bound, 0)
 
 
+@pytest.mark.parametrize("hardware", ["cpu", "gpu"])
+def test_the_sketch(hardware, plan):
+    plan(hardware)
+    a, b = states(GPT2)[0::6], states(BERT)[3::6]
+    close(jaxsim.pairwise(a, b, measure="sketched_cka"), reference.matrix(reference.cka, a, b), 3e-3, 0)
+
+
 @pytest.mark.parametrize("n", [300, 1024, 5000])
 def test_values(n):
     for a, b in (sets(GPT2, n), sets(BERT, n)):

@@ -63,6 +63,14 @@ def test_the_command_takes_the_width_and_the_seed(tmp_path, monkeypatch):
     assert abs(record["values"][0][1] - jaxsim.sketched_cka(A[0], B[0], width=64)) > 1e-5
 
 
+@slow
+@pytest.mark.parametrize("mebibytes", [1024, 1320, 1500])
+def test_it_keeps_to_the_memory_limit(mebibytes):
+    layers, limit = [jax.ShapeDtypeStruct((32_768, 768), np.float32)] * 13, mebibytes * 2**20
+    f = jax.jit(lambda a, b: jaxsim.pairwise(a, b, measure="sketched_cka", memory_limit=limit))
+    assert f.lower(layers, layers).compile().memory_analysis().temp_size_in_bytes <= limit
+
+
 @pytest.mark.parametrize("options", [{"width": 3}, {"width": 64.0}, {"seed": None}])
 def test_bad_options(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} must be an integer"):

@@ -62,7 +62,8 @@ def _plans_for(
         mapped = rank < columns or bool(roles & {*job.measure.maps, *(() if wide else solver.graded)})
         layers *= len(roles) if rank < columns else 1  # each role has a sketch of its own
         kept += wide * layers * n * n * (1 + (len(storage.banks) > len(job.widths)))
-        kept += mapped * (layers * columns * rank * job.passes + (layers + 2) * n * rank * (cached and not held))
+        copies = n * (layers * rank + 2 * columns) * (cached and not held)  # a layer is centred whole to be mapped
+        kept += mapped * (layers * columns * rank * job.passes + copies)
         work = _PREPARING[mapped] * columns * rank * (mapped or not job.measure.solver)
         preparing.append((layers, max(work, wide * 4 * n * max(widths))))  # a QR takes four copies of its layer
         edge, remapped = max(edge, rank), max(remapped, (mapped and reused and not cached) * columns / rank)
@@ -94,7 +95,7 @@ def _plans_for(
     whole_grid = 1 < job.pairs == len(job.widths[0]) * len(job.widths[-1]) and job.pairs * edge * edge <= _JOINED
     if whole_grid and cached and job.widest > job.measure.most_columns and job.devices == 1:
         alone = plan(best, 1)
-        joining = 3 * job.pairs * edge * edge + 4 * job.layers * best * edge
+        joining = 2 * job.pairs * edge * edge + 2 * job.layers * best * edge
         found.append(replace(alone, entries=alone.entries + joining, cost=alone.cost / _JOINING, joined=True))
     found += [plan(best, size) for size in halvings(batch, 1)]
     return found + ([] if held else [plan(rows, 1) for rows in halvings(best, _FEWEST_ROWS)])
