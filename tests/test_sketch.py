@@ -64,6 +64,15 @@ def test_the_command_takes_the_width_and_the_seed(tmp_path, monkeypatch):
 
 
 @slow
+@pytest.mark.parametrize("limit, streamed", [("2MiB", True), ("1GiB", False)])
+def test_the_command_says_when_a_stream_undoes_the_gain(limit, streamed, tmp_path, capsys):
+    np.save(tmp_path / "a.npy", np.tile(B[1], (4, 1)))
+    flags = ["--measure", "sketched_cka", "--width", "16", "--memory-limit", limit]
+    assert main(["compare", str(tmp_path / "a.npy"), *flags]) == 0
+    assert ("sketched_cka saves no time" in capsys.readouterr().err) == streamed
+
+
+@slow
 @pytest.mark.parametrize("mebibytes", [1024, 1320, 1500])
 def test_it_keeps_to_the_memory_limit(mebibytes):
     layers, limit = [jax.ShapeDtypeStruct((32_768, 768), np.float32)] * 13, mebibytes * 2**20

@@ -20,13 +20,14 @@ from jaxsim._engine import Task, scores
 from jaxsim._hardware import CPU, hardware_of
 from jaxsim._inputs.checks import checked_inputs, gather_inputs
 from jaxsim._inputs.layers import layer_sets, warn_if_guessed
-from jaxsim._limits import check_limit
-from jaxsim._measures.base import Measure
+from jaxsim._limits import check_limit, size_text
+from jaxsim._measures.base import CovarianceMeasure, Measure
 from jaxsim._measures.guards import on_inputs
 from jaxsim._measures.registry import all_options, resolve
 from jaxsim._results import LayerMatrix, number, table
 from jaxsim._streaming.scores import estimator_of, stream_scores
 from jaxsim._streaming.state import Spec
+from jaxsim._warn import warn
 
 _HIGH_CHANCE = 0.1
 _ALPHA = 0.05
@@ -108,6 +109,11 @@ def _batch_size(arguments: Namespace, sets: list[Any], rows: dict[str, Any], mea
     moments = Spec.of("exact", checked, inputs.layout, None)
     if size <= limit or moments.bytes(inputs.dtype) > min(size, arguments.memory_limit or size):
         return None
+    if isinstance(measure, CovarianceMeasure) and measure.most_columns < max(map(max, moments.widths)):
+        warn(
+            f"The files hold {size_text(size)} of layers, so they are streamed. A stream keeps the exact moments, so "
+            f"{measure.name} saves no time: use the exact measure, or a --memory-limit above that size."
+        )
     return 2 ** int(math.log2(max(1, inputs.sequences * limit / (8 * size))))
 
 
