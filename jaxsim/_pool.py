@@ -1,6 +1,5 @@
 """The input options as a step of their own."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsim._inputs.checks import gather_inputs
-from jaxsim._inputs.layers import is_layer_set, layer_sets, one_layer, ordered
+from jaxsim._inputs.layers import container_like, is_layer_set, layer_sets, one_layer
 from jaxsim._inputs.rows import Inputs, Reduce
 
 
@@ -36,9 +35,7 @@ def pool(
     pooled = _pooled(gather_inputs(sets, mask, reduce, feature_axis, shift=False))
     if not is_layer_set(x_or_layers):
         return pooled[0].swapaxes(0, 1) if layers.axis == 1 else pooled[0]
-    if isinstance(x_or_layers, Mapping) or layers.names != tuple(map(str, range(len(pooled)))):
-        return ordered(layers.names, pooled)
-    return pooled if isinstance(x_or_layers, list) else tuple(pooled)
+    return container_like(x_or_layers, layers.names)(pooled)
 
 
 @jax.jit

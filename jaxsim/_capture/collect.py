@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.arrays import as_mask, to_host, to_numpy
-from jaxsim._inputs.layers import is_flat_list, is_layer_set, named_arrays, ordered
+from jaxsim._inputs.layers import container_like, is_flat_list, is_layer_set, named_arrays
 from jaxsim._inputs.names import listed
 from jaxsim._io import folder
 from jaxsim._progress import naming, progress_bar
@@ -104,9 +104,7 @@ class _Result:
         single = not is_layer_set(value)
         names, arrays = (("values",), (value,)) if single else named_arrays(value, "the reader's result")
         if not self.columns:
-            plain = not isinstance(value, Mapping) and names == tuple(map(str, range(len(names))))
-            as_set = (list if isinstance(value, list) else tuple) if plain else lambda arrays: ordered(names, arrays)
-            self.rebuild = (lambda arrays: arrays[0]) if single else as_set
+            self.rebuild = (lambda arrays: arrays[0]) if single else container_like(value, names)
         elif odd := [name for name in (*self.columns, *names) if (name in names) != (name in self.columns)]:
             raise ValueError(f"only one of this batch and the first has the layers {listed(odd)}.")
         for number, (name, x) in enumerate(zip(names, arrays, strict=True)):

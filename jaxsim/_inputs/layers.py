@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping, MappingView, Sequence
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -143,3 +144,10 @@ def ordered(names: Sequence[str], arrays: Sequence[Any]) -> OrderedDict[str, Any
     layers = OrderedDict(zip(names, arrays, strict=True))
     vars(layers).update(order_lost=isinstance(names, Guessed))
     return layers
+
+
+def container_like(given: Any, names: Sequence[str]) -> Callable[[Sequence[Any]], Any]:
+    """How to hand back the layers of a set: a plain list or tuple stays one, and all else keeps its names."""
+    if isinstance(given, Mapping) or names != tuple(map(str, range(len(names)))):
+        return partial(ordered, names)
+    return list if isinstance(given, list) else tuple

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -14,6 +13,7 @@ from jaxsim._inputs.labels import is_integer
 from jaxsim._inputs.rows import Reduce
 from jaxsim._linalg.basics import fused_sum
 from jaxsim._linalg.centring import Counted
+from jaxsim._linalg.counting import hypergeometric
 from jaxsim._linalg.neighbours import Directions, nearest, search_blocks
 from jaxsim._measures.base import Finished, Measure, SampleMeasure, Sums, option
 from jaxsim._measures.registry import register
@@ -82,10 +82,8 @@ class _Chance(_Overlap):
         return self.kind(self.k).worth(shared)
 
     def finish(self, sums: Sums) -> Finished:
-        k, shared, others = self.k, jnp.arange(self.k + 1), (sums.samples - 1).astype(sums.x.scale.dtype)
-        rest = others - 2 * k + shared
-        step = jnp.where((shared > 0) & (rest > 0), jnp.log((k - shared + 1) ** 2 / shared / rest), 0)
-        mean = jnp.sum(jax.nn.softmax(jnp.cumsum(step), where=rest >= 0) * self.worth(shared)) / self.worth(shared)[k]
+        worth = self.worth(jnp.arange(self.k + 1))
+        mean = jnp.sum(hypergeometric(sums.samples - 1, self.k, self.k, sums.x.scale.dtype) * worth) / worth[-1]
         return jnp.full_like(sums.x.scale, mean), sums.x.finite
 
 

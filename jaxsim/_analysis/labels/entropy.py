@@ -7,6 +7,7 @@ from jax.scipy.special import entr
 from jaxtyping import Array, Float
 
 from jaxsim._analysis.labels.scatter import Classes
+from jaxsim._linalg.counting import hypergeometric
 from jaxsim._linalg.neighbours import Directions, nearest
 
 
@@ -33,16 +34,11 @@ def _entropy(labels: Array, classes: int, dtype: np.dtype) -> Float[Array, " sam
 
 def chance_entropy(classes: Classes, sizes: tuple[int, ...], dtype: np.dtype) -> Float[Array, " k"]:
     """The mean entropy under shuffled labels: a class's count among k neighbours is hypergeometric."""
-    n, members = classes.counted.count, classes.sizes[:, None]
+    n = classes.counted.count
 
     def expected(k: int) -> Array:
-        m = np.arange(k + 1)[None]
-        possible = (m <= members) & (k - m <= n - members)
-        # Ratios of successive probabilities stay accurate in float32, where factorials of n would not.
-        step = (members - m + 1).astype(dtype) * (k - m + 1) / ((n - members - k + m).astype(dtype) * m)
-        logs = jnp.where(possible & (m > 0) & (k - m < n - members), jnp.log(step), 0).cumsum(axis=1)
-        chances = jax.nn.softmax(jnp.where(possible, logs, -jnp.inf), axis=1)
-        return jnp.where((k < n) & classes.usable, jnp.sum(chances * entr(m / k)) / np.log(2), jnp.nan)
+        nats = jnp.sum(hypergeometric(n, classes.sizes, k, dtype) * entr(np.arange(k + 1)[None] / k))
+        return jnp.where((k < n) & classes.usable, nats / np.log(2), jnp.nan)
 
     samples = classes.counted.samples
     return jnp.stack([expected(k) if k < samples else jnp.array(jnp.nan) for k in sizes]).astype(dtype)
