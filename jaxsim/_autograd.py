@@ -44,13 +44,16 @@ def for_torch(loss: Callable[..., Any]) -> Callable[..., Any]:
     def on_tensors(*args: Any, **kwargs: Any) -> Any:
         tensors = _tensors_in((args, kwargs))
         if not tensors:
-            raise TypeError("This loss is for PyTorch tensors, and got none. Call the loss itself on other arrays.")
+            raise TypeError(
+                "This loss is for PyTorch tensors, and got none. To train on tensors, give them to it before any other "
+                "function of jaxsim makes arrays of them. On other arrays, call the loss itself."
+            )
         moving = {id(x): x for x in tensors if x.requires_grad and torch.is_grad_enabled()}
         if torch.is_grad_enabled() and not moving:
             warn(
-                "No tensor given to this loss requires grad, so it trains nothing. capture.torch gives copies without "
-                "gradients: take the student's activations from its outputs, or from hooks. To evaluate only, use "
-                "torch.no_grad()."
+                "No tensor given to this loss requires grad, so it trains nothing. capture.torch and pool give copies "
+                "without gradients: take the student's activations from its outputs, or from hooks. To evaluate only, "
+                "use torch.no_grad()."
             )
 
         def f(arrays: list[jax.Array]) -> Any:
@@ -58,17 +61,20 @@ def for_torch(loss: Callable[..., Any]) -> Callable[..., Any]:
             own = _mapped(lambda x: given[id(x)] if id(x) in given else _to_jax(x), (args, kwargs))
             return jnp.asarray(loss(*own[0], **own[1]))
 
-        return Loss.apply(f, [*moving.values(), *tensors][0].device, *moving.values())
+        # A gradient would underflow in float16 before a GradScaler's factor reached it in the backward pass.
+        widened = (x.float() if x.dtype == torch.float16 else x for x in moving.values())
+        return Loss.apply(f, [*moving.values(), *tensors][0].device, *widened)
 
-    return on_tensors
+    return torch.compiler.disable(on_tensors)  # it cannot trace JAX
 
 
-def warn_if_detaching(*inputs: Any) -> None:
-    """For a loss of JAX's, which no gradient of PyTorch's can pass."""
+def warn_if_detaching(*inputs: Any, what: str = "This loss") -> None:
+    """For a function of JAX's, which no gradient of PyTorch's can pass."""
     if any(x.requires_grad for x in _tensors_in(inputs)):
         warn(
-            "This loss got a PyTorch tensor that requires grad, but it computes in JAX, so it will not train that "
-            "tensor. Use jaxsim.objectives.for_torch(loss) instead; or detach the tensor, if that is what you want."
+            f"{what} got a PyTorch tensor that requires grad, but it computes in JAX, so no gradient will reach that "
+            "tensor. To train it, give jaxsim.objectives.for_torch the loss, or a function that holds all its steps; "
+            "otherwise detach the tensor."
         )
 
 

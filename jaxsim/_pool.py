@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxsim._autograd import warn_if_detaching
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import container_like, is_layer_set, layer_sets, one_layer
 from jaxsim._inputs.rows import Inputs, Reduce
@@ -32,6 +33,7 @@ def pool(
     """
     single = layer_axis is None and not is_layer_set(x_or_layers)
     (layers,) = sets = [one_layer(x_or_layers, "x")] if single else layer_sets(layer_axis, layers=x_or_layers)
+    warn_if_detaching(x_or_layers, what="pool")
     pooled = _pooled(gather_inputs(sets, mask, reduce, feature_axis, shift=False))
     if not is_layer_set(x_or_layers):
         return pooled[0].swapaxes(0, 1) if layers.axis == 1 else pooled[0]

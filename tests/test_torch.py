@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, related
+from data import close, related, relative
 
 import jaxsim
 from benchmarks import reference
@@ -209,6 +209,25 @@ def test_a_loss_for_torch_equals_jaxs(dtype):
         assert tensor.grad.dtype == tensor.dtype and np.array_equal(tensor.grad.float(), 2 * gradient)
 
 
+def test_a_scaled_float16_gradient_does_not_underflow():
+    x, y = related(400, (64, 16))
+    x = (300 * x).astype(np.float16)
+    expected, scale = -reference.nbs_gradient(x, y), 2.0**16
+    student = torch.tensor(x, requires_grad=True)
+    (scale * objectives.for_torch(objectives.nbs_loss)(student, torch.tensor(y))).backward()
+    in_jax = jax.grad(lambda x: scale * objectives.nbs_loss(x, y))(x)
+    for gradient in (student.grad.numpy(), np.asarray(in_jax)):
+        assert gradient.dtype == np.float16 and relative(gradient.astype(float) / scale, expected) < 2**-11
+
+
+def test_a_loss_that_pools_each_side_in_a_compiled_step():
+    x, y = (layer.reshape(20, 3, -1) for layer in related(60, (5, 6)))
+    pooled = lambda x, y: objectives.cka_loss(jaxsim.pool(x, reduce="mean"), jaxsim.pool(y, reduce="last"))  # noqa: E731
+    loss, student, teacher = objectives.for_torch(pooled), torch.tensor(x, requires_grad=True), torch.tensor(y)
+    torch.compile(lambda x: loss(-x, teacher), backend="eager")(student).backward()
+    close(student.grad, jax.grad(pooled)(x, y))
+
+
 def test_a_loss_that_would_train_nothing_says_so():
     x, y = map(torch.tensor, related(40, (5, 6)))
     loss, student = objectives.for_torch(objectives.cka_loss), x.clone().requires_grad_()
@@ -217,6 +236,11 @@ def test_a_loss_that_would_train_nothing_says_so():
             plain()
     with pytest.warns(UserWarning, match="trains nothing"):
         loss(x, y)
+    with pytest.warns(UserWarning, match="pool got a PyTorch tensor that requires grad"):
+        jaxsim.pool([student])
+    with pytest.warns(UserWarning, match="additive attention mask") as caught:
+        loss(student, y, mask=-1e9 * (torch.arange(40) > 30))
+    assert caught[0].filename == __file__
     with torch.no_grad():
         close(loss(student.T.contiguous().T, y), 1 - reference.cka(x.numpy(), y.numpy()))
     with pytest.raises(NotImplementedError, match="first derivatives only"):
@@ -250,6 +274,9 @@ def test_no_code_in_a_file_is_run(tmp_path):
     with pytest.raises(ValueError, match="could run code"):
         jaxsim.io.load(tmp_path / "run.pt")
     assert not (tmp_path / "ran").exists()
+    torch.save({"x": np.ones((3, 2))}, tmp_path / "run.pt")
+    with pytest.raises(ValueError, match="NumPy values.*numpy.savez"):
+        jaxsim.io.load(tmp_path / "run.pt")
 
 
 def test_a_shuffled_loader_stays_aligned(tmp_path):

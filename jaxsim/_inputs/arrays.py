@@ -44,7 +44,7 @@ def as_array(x: Any, name: str) -> AnyArray:
         if isinstance(x, Mapping) or (isinstance(x, list | tuple) and any(getattr(e, "ndim", 0) for e in x)):
             raise TypeError(
                 f"{name} must be one array, but is a {type(x).__name__} of arrays. "
-                "Use jaxsim.pairwise for sets of layers."
+                "Use jaxsim.pairwise for sets of layers, or as a loss, objectives.alignment_loss."
             )
         if getattr(x, "is_nested", False):
             raise TypeError(f"{name} is a nested tensor. Pass its to_padded_tensor(0), and what counts as mask=.")
@@ -94,7 +94,11 @@ def as_mask(mask: Any) -> AnyArray | None:
     if mask is None:
         return None
     mask = as_array(mask, "mask")
-    if isinstance(mask, np.ndarray) and mask.min() < 0 == mask.max():
+    # A mask on a device is read only if it holds floats, as additive ones do.
+    readable = isinstance(mask, np.ndarray) or (
+        jnp.issubdtype(mask.dtype, jnp.floating) and not is_traced(mask) and mask.is_fully_addressable
+    )
+    if readable and (values := np.asarray(mask)).min() < 0 == values.max():
         warn("mask counts where it is above 0, so nothing counts. For an additive attention mask, pass mask == 0.")
     return mask if mask.dtype == bool else mask > 0
 

@@ -68,7 +68,12 @@ def _torch(path: Path, files: ExitStack) -> Contents:
 
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        if "GLOBAL numpy" in str(error):
+            raise TypeError(
+                "it holds NumPy values, and to unpickle those could run code. Save NumPy arrays, such as the results "
+                "of capture.collect, with numpy.savez; or make tensors of them first."
+            ) from None
         raise TypeError(
             "it is not a file of tensors alone, and loading other objects could run code. Save a tensor, or a plain "
             "dict or list of tensors, with torch.save."
