@@ -133,7 +133,7 @@ def pairwise_standard_error(
     if inputs.sequences < 2:
         raise ValueError(f"A standard error splits the samples in two, but {sets[0].describe(0)} has only one.")
     errors = partial(standard_errors, measure=chosen, keys=keys, task=Task(None, check_limit(memory_limit)))
-    values = on_checked(errors, chosen, sets, inputs, share=0.5)
+    values = on_checked(errors, chosen, sets, inputs, halves=True)
     return LayerMatrix(values, sets[0].names, sets[-1].names, chosen.name)
 
 

@@ -147,6 +147,8 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
     >>> accumulate(dict(a=[x[i : i + 64]]) for i in range(0, 200, 64)).count
     200
     """
+    if "measure" in init_options:
+        raise TypeError("accumulate takes no measure. Name it afterwards: streaming.compute(state, measure=...).")
     state = None
     with progress_bar(batches, progress) as bar:
         for number, batch in enumerate(bar):

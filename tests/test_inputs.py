@@ -111,6 +111,8 @@ def test_order(recwarn):
         (lambda: jaxsim.pairwise({"u/v": X, "u": {"v": X}}), ValueError, "two layers named 'u/v'"),
         (lambda: jaxsim.pairwise([X], measure="kca"), ValueError, "one of .*cka, cka_chance"),
         (lambda: jaxsim.pairwise([X], method="svd"), TypeError, "cka has no option 'method'"),
+        (lambda: jaxsim.pairwise([X], debiased=True), TypeError, "Use measure='debiased_cka'"),
+        (lambda: jaxsim.streaming.accumulate([{"a": [X]}], measure="nbs"), TypeError, "streaming.compute"),
         (lambda: jaxsim.pairwise([X], memory_limit="1GB"), TypeError, "number of bytes"),
         (lambda: jaxsim.pairwise([X], measure=jnp.add), ValueError, "must return a scalar"),
         (lambda: jaxsim.paired([X], [X, Y]), ValueError, "got 1 and 2"),

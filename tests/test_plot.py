@@ -90,6 +90,8 @@ def test_models_of_different_depths_share_a_picture():
     ax = plot.series({name: LayerSeries(np.ones(n), tuple("abcde"[:n]), "cka") for name, n in sizes.items()})
     assert {*NAMES, "relative depth"} <= texts(ax.figure)
     close(ax.lines[1].get_xdata(), [0, 0.5, 1])
+    ax = plot.series({names: LayerSeries(np.ones(2), tuple(names), "cka") for names in ("ab", "cd")})
+    assert ax.get_xlabel() == "position"
 
     def profile(n, k):
         by_k = np.ones((n, 1)) * np.array([k])

@@ -155,8 +155,13 @@ def test_a_standard_error_is_near_the_spread_over_fresh_draws(measure):
     assert 1 / 1.5 < calibration.error_over_spread(measure, 0.5, 200) < 1.5
 
 
+def test_too_few_permutations_warn():
+    with pytest.warns(UserWarning, match="no p-value can be below 0.091"):
+        jax.eval_shape(lambda: stats.permutation_test(X, Y, key=KEY, permutations=10))
+
+
 def test_a_half_that_would_saturate_warns():
-    with pytest.warns(UserWarning, match="too wide for 20 samples"):
+    with pytest.warns(UserWarning, match="too wide for 20 samples.*scores halves"):
         jax.eval_shape(
             lambda: stats.pairwise_standard_error(related(40, (25, 3)), key=jax.random.key(0), measure="cca")
         )

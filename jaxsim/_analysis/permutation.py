@@ -22,6 +22,8 @@ from jaxsim._measures.guards import differentiable
 from jaxsim._results import pytree
 from jaxsim._warn import warn
 
+_FEWEST = 19  # permutations that can give p = 0.05
+
 
 class PermutationTest(NamedTuple):
     """A score beside its chance level.
@@ -59,6 +61,11 @@ class PairwisePermutationTest:
 
 def permutation_keys(key: Any, permutations: int, inputs: Inputs) -> Array:
     keys = keys_for(key, permutations, "permutations")
+    if permutations < _FEWEST:
+        warn(
+            f"With permutations={permutations}, no p-value can be below {1 / (permutations + 1):.2g}, so nothing can "
+            f"count as above chance at 0.05. That takes at least {_FEWEST}, and better some hundreds."
+        )
     if inputs.layout.reduce == "tokens" and not is_traced(inputs.mask):
         _warn_if_few_orders(inputs, permutations)
     return keys

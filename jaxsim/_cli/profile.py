@@ -26,6 +26,7 @@ def profile(arguments: Namespace) -> None:
     chances = dict(zip(result.k, np.asarray(result.label_entropy_chance), strict=True))
     print(result)
     print("CKA and NBS are with the layer before. PR is the participation ratio.")
+    print("LLE(k) is the entropy of the labels of k neighbours, in bits. Order(k) is 0 at chance, and 1 at LLE 0.")
     print("LLE at chance:", ", ".join(f"{number(value)} (k = {k})" for k, value in chances.items()))
     if too_large := [k for k, value in chances.items() if np.isnan(value)]:
         warn(f"k = {', '.join(map(str, too_large))} is undefined (NaN): k must be below the number of samples.")

@@ -33,9 +33,9 @@ def on_checked(
     sets: list[Layers],
     inputs: Inputs,
     axis_name: Hashable | None = None,
-    share: float = 1,
+    halves: bool = False,
 ) -> T:
-    """`share` is the part of the samples that each score of `f` sees."""
+    """With `halves`, each score of `f` sees half of the samples."""
     if measure.saturating:
         shape = inputs.layout.samples(sets[0].shapes[0])
         samples = math.prod(shape) * (1 if axis_name is None else lax.axis_size(axis_name))
@@ -43,11 +43,11 @@ def on_checked(
             counts = to_numpy(inputs.mask).reshape(shape[0], -1).sum(axis=1)
             samples = int(np.count_nonzero(counts) if len(shape) == 1 else counts.sum() * samples // inputs.mask.size)
         sides = [[(s.describe(i), inputs.layout.width(own)) for i, own in enumerate(s.shapes)] for s in sets]
-        warn_if_saturated(measure, sides, int(samples * share))
+        warn_if_saturated(measure, sides, samples // 2 if halves else samples, halves)
     return on_narrowed(f, inputs, measure.centred)
 
 
-def warn_if_saturated(measure: Measure, sides: list[list[tuple[str, int]]], samples: int) -> None:
+def warn_if_saturated(measure: Measure, sides: list[list[tuple[str, int]]], samples: int, halves: bool = False) -> None:
     """`sides` holds each layer's description and width."""
     layers: Iterable[tuple[str, int]] = (layer for k in measure.saturating for layer in sides[-k])
     wide = list(dict.fromkeys(layer for layer in layers if layer[1] >= samples - 1))
@@ -57,6 +57,8 @@ def warn_if_saturated(measure: Measure, sides: list[list[tuple[str, int]]], samp
             f"{wide[0][0]} is {wide[0][1]:,} wide, too wide for {samples:,} samples{others}: at full rank its "
             f"{measure.name} is 1, or nearly, with any data. Use several times as many samples as features, or "
             "fewer features, or ridge_cca or debiased_cka."
+            + " A standard error scores halves of the samples, so this one is too small, and may be 0."
+            * halves
         )
 
 

@@ -57,5 +57,8 @@ def resolve(measure: Any, options: dict[str, Any]) -> Measure:
     if options:
         known = [field.name for field in options_of(MEASURES[name])]
         if unknown := [option for option in options if option not in known]:
-            raise TypeError(f"{name} has no option {unknown[0]!r}. Its own options: {', '.join(known) or 'none'}.")
+            meant = f" Use measure={other!r}." if (other := f"{unknown[0]}_{name}") in MEASURES else ""
+            raise TypeError(
+                f"{name} has no option {unknown[0]!r}. Its own options: {', '.join(known) or 'none'}.{meant}"
+            )
     return MEASURES[name](**options)

@@ -66,9 +66,10 @@ def depths(ax: Any, models: Sequence[Sequence[str]], at_most: int, ticks: bool =
     if len(set(map(len, models))) > 1:
         ax.set_xlabel("relative depth")
         return [np.linspace(0, 1, len(names)) for names in models]
-    ax.set_xlabel("layer")
+    shared = len(set(models)) == 1
+    ax.set_xlabel("layer" if shared else "position")
     if ticks:
-        name_ticks(ax.xaxis, models[0] if len(set(models)) == 1 else list(map(str, range(len(models[0])))), at_most)
+        name_ticks(ax.xaxis, models[0] if shared else list(map(str, range(len(models[0])))), at_most)
     return [np.arange(len(names)) for names in models]
 
 

@@ -24,7 +24,7 @@ _CHANCE: dict[str, Any] = {"color": "0.4", "linestyle": ":", "label": "chance"}
 
 
 def profile(result: Profile | Mapping[str, Profile], *, figure: Figure | None = None) -> Figure:
-    """Draw each measure against depth with its chance level, and Order for each k.
+    """Draw each measure against depth, and Order for each k. Cosine separation and entropy have a line for chance.
 
     A red line in every panel marks the sharpest drop: the two adjacent layers with the lowest CKA. A mapping names
     several models, which get a line each, at the middle k that they share, and meet by relative depth.

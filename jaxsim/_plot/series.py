@@ -32,8 +32,8 @@ def series(
 
     A series with a leading axis, or a list of series, is a log of training: it gets a line for each layer, against
     the numbers in `steps`. `error` draws a band of that half-width, and has the form of `result`, or is an array.
-    `steps` too may be a mapping. Models of different depths meet by relative depth. A point of `adjacent` stands at
-    the later of its two layers.
+    `steps` too may be a mapping. Models of different depths meet by relative depth, and those of other names by
+    position in the series, from 0. A point of `adjacent` has the name of the later of its two layers.
     Series drawn one after another on one `ax` meet by position, and the longest names the ticks.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
