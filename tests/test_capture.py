@@ -129,7 +129,48 @@ def test_nnx_warns_of_train_mode_and_knows_a_second_name():
     with pytest.warns(UserWarning, match="train mode.*'drop'"):
         capture.nnx(model, X)
     model.eval()
-    close(capture.nnx(model, X, layers="b")["b"], np.asarray(model(X)))
+    with pytest.warns(UserWarning, match="are one module"):
+        close(capture.nnx(model, X, layers="b")["b"], np.asarray(model(X)))
+
+
+def test_linen_gives_a_subclass_and_not_its_parent():
+    class Rectified(nn.Dense):
+        def __call__(self, x):
+            return nn.relu(super().__call__(x))
+
+    model = nn.Sequential([Rectified(4)])
+    variables = model.init(jax.random.key(0), X)
+    found = capture.linen(model, variables, X)
+    assert list(found) == ["layers_0"] and np.array_equal(found["layers_0"], model.apply(variables, X))
+
+
+def test_an_equinox_model_may_choose_by_the_class_of_a_layer():
+    class Model(eqx.Module):
+        layers: list
+
+        def __call__(self, x):
+            for layer in self.layers:
+                assert not isinstance(layer, eqx.nn.StatefulLayer)
+                x = jax.nn.relu(layer(x)) if isinstance(layer, eqx.nn.Linear) else layer(x)
+            return x
+
+    model = Model([eqx.nn.Linear(4, 4, key=jax.random.key(0)), eqx.nn.LayerNorm(4)])
+    assert np.array_equal(capture.equinox(model, X[0])["layers/1"], model(X[0]))
+
+
+def test_two_names_for_one_module_are_a_guess():
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.encoder = self.decoder = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.decoder(self.encoder(x))
+
+    model = Tied()
+    for name in ("encoder", "decoder", "enc*"):
+        with pytest.warns(UserWarning, match="'decoder', 'encoder' are one module"):
+            capture.nnx(model, X, layers=name)
+    close(list(capture.nnx(model, X, layers="decoder*").values()), [model.encoder(X), model(X)])
 
 
 def test_blocks_outside_a_capture_goes_by_the_name():

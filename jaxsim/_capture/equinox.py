@@ -29,11 +29,11 @@ def equinox(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ord
 
     choice, recorder = Choice.of(layers), Recorder("/", ())
 
-    class Tap(eqx.nn.StatefulLayer):
+    class Tap(eqx.Module):
         tapped: Any
         tapped_name: str = eqx.field(static=True)
 
-        def __call__(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
             output = self.tapped(*args, **kwargs)
             recorder.record(self.tapped_name, output)
             return output
@@ -50,8 +50,10 @@ def equinox(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ord
         def __bool__(self) -> bool:
             return bool(self.tapped)
 
-        def is_stateful(self) -> bool:
-            return isinstance(self.tapped, eqx.nn.StatefulLayer) and self.tapped.is_stateful()
+        @property
+        def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
+            """Models choose by `isinstance` what to pass a layer, or what follows it."""
+            return type(object.__getattribute__(self, "__dict__").get("tapped", self))
 
     def with_taps(module: Any, prefix: tuple) -> Any:
         def is_child(node: Any) -> bool:

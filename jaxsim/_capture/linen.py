@@ -34,7 +34,7 @@ def linen(model: Any, variables: Any, *args: Any, layers: Wanted = None, **kwarg
     choice, mutable, unlifted = Choice.of(layers), kwargs.pop("mutable", False), set()
 
     def run(carried: Collection[str]) -> Recorder:
-        recorder = Recorder("/", (args, kwargs), carried)
+        recorder, running = Recorder("/", (args, kwargs), carried), set()
         own = f"{_KEY}{next(_RUNS)}"  # new, or nn.jit would reuse a trace of an earlier run, and skip the interceptor
         # A scan lets out only the collections that it names, but it stacks those: the outputs ride with the parameters.
         carriers = [own, *["intermediates", "params"] * bool(unlifted.intersection(carried))]
@@ -47,13 +47,19 @@ def linen(model: Any, variables: Any, *args: Any, layers: Wanted = None, **kwarg
             is_open = module.scope.is_mutable_collection
             if "params" in borrowed:  # some models take that to mean that they are being initialised
                 vars(module)["is_mutable_collection"] = lambda name: name not in borrowed and is_open(name)
-            output, name = call(*args, **kwargs), "/".join(module.path)
-            if name and context.method_name == "__call__":
-                recorder.tree.modules[name] = module
-                unlifted.update(() if is_open(own) else [name])
-                for number, entry in recorder.record(name, output).items():
-                    for carrier in list(filter(is_open, carriers))[:1]:
-                        module.put_variable(carrier, _KEY + number, entry)
+            name = "/".join(module.path)
+            if not name or context.method_name != "__call__" or name in running:  # the last is super().__call__
+                return call(*args, **kwargs)
+            running.add(name)
+            try:
+                output = call(*args, **kwargs)
+            finally:
+                running.remove(name)
+            recorder.tree.modules[name] = module
+            unlifted.update(() if is_open(own) else [name])
+            for number, entry in recorder.record(name, output).items():
+                for carrier in list(filter(is_open, carriers))[:1]:
+                    module.put_variable(carrier, _KEY + number, entry)
             return output
 
         with nn.intercept_methods(intercept):

@@ -74,7 +74,7 @@ def nnx(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Ordered
     tree = recorder.tree
     tree.first_names = _first_names(tree, nnx.find_duplicates(model, only=nnx.Module))
     finished = [x.module for x in recorder.outputs()[0].values()]
-    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(finished, tree))
+    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(finished, tree, choice.patterns))
     warn_if_samples_are_not_first(found, recorder)
     if not is_traced(jax.tree.leaves(found)):
         warn_of_training(list(training))

@@ -53,7 +53,7 @@ def torch(model: Any, *args: Any, layers: Wanted = None, **kwargs: Any) -> Order
                 hooks.enter_context(module.register_forward_hook(lambda m, _, output, n=name: hook(n, m, output)))
         recorder.returned = first_array(model(*args, **kwargs))
 
-    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(finished, recorder.tree))
+    found = chosen_layers(recorder, choice, _RECIPE, calls_by_name(finished, recorder.tree, choice.patterns))
 
     def is_time_first(name: str, shape: Any) -> bool:
         """Where there are as many positions as samples, only a module that says so, or one around it."""
