@@ -74,7 +74,7 @@ def init(
 
 
 def update(state: State, a: Any, b: Any = None, *, mask: Any = None) -> State:
-    """The state after one more batch, of any size. Layers are matched by name.
+    """The state after one more batch, of any size but 0. Layers are matched by name.
 
     Outside `jit`, batches are padded to a few sizes, so a ragged stream compiles only a few times. A minibatch
     stream leaves out a batch of fewer than 4 counted rows, and adds them to `state.skipped`.

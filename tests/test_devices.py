@@ -50,6 +50,12 @@ def test_wide_layers_two_axes_and_pooling(kind):
     )
 
 
+@pytest.mark.slow
+def test_the_gradient_of_gulp_beside_a_wide_layer():
+    (x, y), gradient = related(64, (5, 80)), jax.jit(jax.grad(jaxsim.gulp))
+    assert relative(gradient(*sharded((x, y), AxisType.Explicit)), np.asarray(gradient(x, y))) < 1e-5
+
+
 def test_a_layer_on_one_device_joins_layers_elsewhere():
     x = jax.device_put(A[0], jax.devices()[1])
     for y in (jax.device_put(A[1], jax.devices()[2]), sharded(A[1], AxisType.Auto)):

@@ -10,6 +10,8 @@ import optax
 import pytest
 from data import close, normal, related, relative, rotation, shapes, slow
 from differences import check_first_derivatives
+from scipy.spatial.distance import pdist
+from scipy.stats import spearmanr
 
 import jaxsim
 from benchmarks import reference
@@ -54,6 +56,23 @@ def test_rsa_ties_repeated_rows_and_equal_distances(distance):
     counts = np.float32(np.random.default_rng(0).integers(1, 5, (70, 12)))
     for x in (repeated, np.eye(12)[labels], 0.37 * np.eye(12)[labels], *[counts] * ("euclid" in distance)):
         close(jaxsim.rsa(x, y, distance=distance), reference.rsa(x, y, distance), 2e-6)
+
+
+def test_rsa_puts_rows_without_a_direction_at_distance_1():
+    x, y = normal(70, 12), normal(70, 12, seed=1)
+    x[:8], x[8:12] = 0, 3
+    with np.errstate(invalid="ignore"):
+        expected = spearmanr(np.nan_to_num(pdist(x, "correlation"), nan=1), pdist(y, "correlation"))[0]
+    for order in (np.s_[:], np.s_[::-1]):
+        close(jaxsim.rsa(x[order], y[order]), expected, 2e-6)
+
+
+@pytest.mark.parametrize("mask", [None, slow(np.arange(70) % 9 > 0)])
+def test_rsa_ties_the_equal_cosines_of_sparse_codes_and_smoothed_labels(mask):
+    y, rows = normal(70, 64), np.s_[:] if mask is None else mask
+    sparse, labels = np.where(y >= np.sort(y)[:, [-3]], y, 0), np.eye(64, dtype=np.float32)[np.arange(70) % 20]
+    for x in (sparse, 0.9 * labels + 0.0017, 1.3 * labels - 0.2, y + 30):
+        close(jaxsim.rsa(x, y, distance="cosine", mask=mask), reference.rsa(x[rows], y[rows], "cosine"), 2e-6)
 
 
 @pytest.mark.slow

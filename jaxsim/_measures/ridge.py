@@ -82,7 +82,7 @@ def ridge_cca(
 
     Directions that hold more than `ridge` of a layer's variance count alike, and the others less, so it runs from
     CCA at 0 toward NBS. It has the invariances and the NaN cases of `cka`, and first derivatives only. Those are
-    finite for dead units, low rank and n < d, and keep a layer's rank. Costs as much as `cca`.
+    finite for dead units, low rank and n < d, and take a layer's rank as fixed. Costs as much as `cca`.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(ridge_cca(x, x * [1, 1, 1, 1, 5, 5, 5, 5])), 3)
@@ -119,7 +119,7 @@ class GULP(_Ridge):
             return solve_triangular(jnp.linalg.cholesky(m), jnp.eye(len(m), dtype=m.dtype), lower=True).T
 
         v = in_turn(invert, lax.stop_gradient(shifted))
-        axes = matmul(v, inverse_weights(matmul(v.T, matmul(shifted, v)), jnp.diagonal(identity), False))
+        axes = matmul(v, inverse_weights(matmul(v.T, matmul(shifted, v)), jnp.ones_like(v[0]), False))
         # XLA for CPUs would merge a plain sum with the products before it, and run all three ten times slower.
         return Prepared(axes, fused_sum(layer.covariance(axes) ** 2, 1).sum())
 

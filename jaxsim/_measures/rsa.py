@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsim._engine import score_pair
 from jaxsim._inputs.rows import Reduce
-from jaxsim._linalg.basics import divide, eps, gram, root, unit_rows
+from jaxsim._linalg.basics import divide, eps, gram, root, sum_squares, unit_rows, with_value
 from jaxsim._linalg.centring import Counted
 from jaxsim._linalg.distances import from_products
 from jaxsim._linalg.ranks import centred_ranks
@@ -22,6 +22,7 @@ Compare = Literal["spearman", "pearson", "cosine"]
 _MOST_SAMPLES = 65_535  # whose distances a 32-bit integer can count
 _ROUNDINGS = 64  # within which all distances count as equal
 _EXACT = 2**24  # the whole numbers that float32 holds
+_ALIGNED = 0.99  # a mean cosine, above which plain products would lose two digits of the distances
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class RSA(SampleMeasure):
         pairs = keep[:, None] & (counted.keep is None or keep[j]) & ((2 * ahead < n) | (i < j))
         if self.compare == "spearman":
             # A product may round a repeated row's distances apart, so it takes those of its first copy.
-            first = jnp.where((square == 0) & keep[None, :], i.T, n - 1).min(axis=1)
+            first = jnp.where((square == 0) & keep[None, :], i.T, i).min(axis=1)
             ranks = centred_ranks(_entries(square, first[i], first[j]), pairs)
             found = ranks.astype(x.dtype) / float(ranks.size)
         else:
@@ -152,17 +153,37 @@ def _squares(x: Float[Array, "n d"], counted: Counted) -> Float[Array, "n n"]:
 
 
 def _angles(x: Float[Array, "n d"], counted: Counted, centres: bool) -> Float[Array, "n n"]:
-    """1 − cos, as half the squared distance of unit rows about their mean, which keeps the digits of small angles."""
+    """1 − cos, as half the squared distance of unit rows about their mean, which keeps the digits of small angles.
+
+    Where that would round equal distances apart, it takes the plain products instead: those of whole numbers are
+    exact, and those of rows with no unit in common are 0.
+    """
     (x, whole), width = _in_units(x - x[:, :1] if centres else x), x.shape[1]
-    sums = x.sum(axis=1) * centres
+    sums, empty = x.sum(axis=1) * centres, jnp.all(x == 0, axis=1)
     unit = unit_rows(x - sums[:, None] / width)
-    k, empty = gram(jnp.where(whole, x, unit - _mean(unit, counted))), jnp.all(x == 0, axis=1)
-    # Whole numbers are centred and normalised only now, so that equal sums give equal distances.
-    inverse = divide(1, root(width * jnp.diagonal(k) - sums * sums))
-    cosines = (width * k - sums[:, None] * sums[None, :]) * (inverse[:, None] * inverse[None, :])
-    norms = jnp.where(whole, 1, jnp.diagonal(k))
-    distances = from_products(jnp.where(whole, cosines, k), norms, norms) / 2
+    mean = _mean(unit, counted)
+    if centres:
+        plain, k = whole, gram(jnp.where(whole, x, unit - mean))
+        products = width * k - sums[:, None] * sums[None, :]
+    else:
+        two, bits, base = _as_bits(x, counted)
+        two, plain = two & ~whole, two | whole | (sum_squares(mean) < _ALIGNED)
+        k, ones = gram(jnp.where(two, bits, jnp.where(whole, x, unit - ~plain * mean))), bits.sum(axis=1)
+        products = k + jnp.where(two, base * (ones[:, None] + ones[None, :] + width * base), 0)
+    # Plain products are centred and normalised only now, so that equal sums give equal distances.
+    inverse = divide(1, root(jnp.diagonal(products)))
+    norms = jnp.where(plain, 1, jnp.diagonal(k))
+    distances = from_products(jnp.where(plain, products * (inverse[:, None] * inverse[None, :]), k), norms, norms) / 2
     return jnp.where(empty[:, None] | empty[None, :], 1, distances)
+
+
+def _as_bits(x: Float[Array, "n d"], counted: Counted) -> tuple[Bool[Array, ""], Float[Array, "n d"], Float[Array, ""]]:
+    """Whether `x` has two values only, as smoothed labels do. Then it is a multiple of zeros and ones plus a base."""
+    kept = lax.stop_gradient(jnp.where(counted.mask[:, None], x, counted.first_row(lambda row: x[row])[None]))
+    low, high = kept.min(), kept.max()
+    step = divide(1, high - low)
+    two = jnp.all((kept == low) | (kept == high)) & (jnp.abs(low) < high - low)  # a larger base would cost digits
+    return two, with_value((x - low) * step, (kept == high).astype(x.dtype)), low * step
 
 
 def _entries(square: Float[Array, "n n"], i: Array, j: Array) -> Float[Array, "n m"]:
