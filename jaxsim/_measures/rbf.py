@@ -83,7 +83,8 @@ def _median(values: Float[Array, "n m"], counted: Bool[Array, "n m"], devices: D
     def try_bit(key: Array, bit: Array) -> tuple[Array, None]:
         return jnp.where(count(keys < (key | bit)) <= (total - 1) // 2, key | bit, key), None
 
-    low, _ = lax.scan(try_bit, jnp.zeros_like(total, integer), 1 << jnp.arange(bits - 2, -1, -1, dtype=integer))
+    zero = jnp.zeros_like(count(keys < top), integer)  # under shard_map, it varies over the same axes as the counts
+    low, _ = lax.scan(try_bit, zero, 1 << jnp.arange(bits - 2, -1, -1, dtype=integer))
     following = jnp.min(jnp.where(keys > low, keys, top))
     following = lax.pmin(following, devices.axis) if devices.split else following
     high = jnp.where(count(keys <= low) > total // 2, low, following)

@@ -110,6 +110,16 @@ def test_sharded(case, kind, hardware, plan):
 @pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
 @each_family()
+def test_sharded_beside_a_wide_layer(case):
+    """The rows are then gathered, and with no mask only the layers vary over the mesh."""
+    layers = related(32, (5, 40))
+    x, y = jax.device_put(layers, jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data")))
+    case.close(jaxsim.pairwise([x], [y], measure=case.name), case.matrix(layers[:1], layers[1:]), 2e-6, 2e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() != 4, reason="needs four devices: set JAX_PLATFORMS=cpu")
+@each_family()
 def test_no_collective_can_overtake_another(case):
     rows = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
     a, b = ([jax.ShapeDtypeStruct((3000, d), np.float32, sharding=rows) for d in s] for s in ([768, 768], [768, 16]))
