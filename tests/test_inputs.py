@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import warnings
 from collections import OrderedDict
 
 import jax
@@ -182,3 +183,13 @@ def test_the_diagonal_is_matched_as_paired_matches():
     )
     assert by_name.values.tolist() == [[1, 2], [5, 6]] and by_position.values.tolist() == [[0, 3], [4, 7]]
     assert by_name.names == by_position.names == ("u", "v")
+
+
+def test_a_measure_that_keeps_the_offset_warns_where_rounding_blurs_the_rows():
+    x = TOKENS[0].astype(np.float64)
+    padded, options = np.where(MASK[..., None], x + 1e7, 0), dict(measure="rsa", reduce="tokens", mask=MASK)
+    for layers, axis in (([x, padded], None), (np.stack([x, padded]), 0)):
+        with pytest.warns(UserWarning, match="'1' .*far from 0.*its rsa may be wrong"):
+            jaxsim.pairwise(layers, layer_axis=axis, **options)
+    with warnings.catch_warnings(action="error"):
+        jaxsim.pairwise([x / 3 + 100, np.full(x.shape, 0.1)], **options)

@@ -1,4 +1,4 @@
-"""Narrows float64 host arrays to float32 without losing their digits to an offset."""
+"""Narrows float64 host arrays to float32 without losing their digits to an offset, or warns where it must stay."""
 
 from dataclasses import replace
 from types import ModuleType
@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxsim._inputs.arrays import AnyArray, is_traced, loses_digits
+from jaxsim._inputs.arrays import AnyArray, is_traced, loses_digits, to_numpy
+from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs, as_stack
+from jaxsim._warn import warn
 
 _SOME = 5  # vectors, so that two may be outliers
+_PROBES = 64  # vectors of a layer on which the rounding is tried
+_BLURRED = 1e-3  # of the differences between vectors
 
 
 def without_offsets(inputs: Inputs) -> tuple[Inputs, list[list[AnyArray | None]]]:
@@ -23,6 +27,32 @@ def without_offsets(inputs: Inputs) -> tuple[Inputs, list[list[AnyArray | None]]
         sides.append(tuple(x for x, _ in done))
         offsets.append([offset for _, offset in done])
     return replace(inputs, sides=tuple(sides)), offsets
+
+
+def warn_if_blurred(sets: list[Layers], inputs: Inputs, measure: str) -> None:
+    """For a measure that keeps the offset: whether rounding would move the rows by much of their distances."""
+    for layers, side in zip(sets, inputs.sides, strict=True):
+        for number, x in enumerate(side):
+            if not loses_digits(x):
+                continue
+            rows = _probes(inputs.layout.arrange(as_stack(x, layers.axis)), inputs.mask).astype(np.float64)
+            with np.errstate(all="ignore"):
+                lost, spread = (np.linalg.norm(rows - z, axis=(1, 2)) for z in (rows.astype(np.float32), rows[:, :1]))
+                blurred = np.flatnonzero((spread > 0) & (lost > _BLURRED * spread))
+            if blurred.size:
+                return warn(
+                    f"{layers.describe(number + blurred[0])} lies so far from 0 that float32 keeps under three digits "
+                    f"of the differences between its rows, so its {measure} may be wrong. Turn on JAX's x64 mode, or "
+                    "subtract the mean if it carries no meaning."
+                )
+
+
+def _probes(arranged: np.ndarray, mask: Any) -> np.ndarray:
+    """Evenly spaced counted vectors of each layer."""
+    counted = np.ones(arranged.shape[1:3], bool) if mask is None or is_traced(mask) else to_numpy(mask)
+    places = np.argwhere(counted.reshape(len(counted), -1))
+    sequence, position = places[:: len(places) // _PROBES + 1].T
+    return arranged[:, sequence, np.minimum(position, arranged.shape[2] - 1)]
 
 
 def _narrow(x: np.ndarray, axis: int | None, inputs: Inputs) -> tuple[AnyArray, AnyArray]:

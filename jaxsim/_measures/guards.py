@@ -1,4 +1,4 @@
-"""What a measure's traits mean for its inputs: raw or shifted rows, a warning, and the derivatives it refuses."""
+"""What a measure's traits mean for its inputs: raw or shifted rows, warnings, and the derivatives it refuses."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.checks import checked_inputs, on_narrowed
 from jaxsim._inputs.layers import Layers
+from jaxsim._inputs.offsets import warn_if_blurred
 from jaxsim._inputs.rows import Inputs
 from jaxsim._measures.base import Measure
 from jaxsim._warn import warn
@@ -44,6 +45,8 @@ def on_checked(
             samples = int(np.count_nonzero(counts) if len(shape) == 1 else counts.sum() * samples // inputs.mask.size)
         sides = [[(s.describe(i), inputs.layout.width(own)) for i, own in enumerate(s.shapes)] for s in sets]
         warn_if_saturated(measure, sides, samples // 2 if halves else samples, halves)
+    if not measure.centred:
+        warn_if_blurred(sets, inputs, measure.name)
     return on_narrowed(f, inputs, measure.centred)
 
 
