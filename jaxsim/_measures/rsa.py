@@ -139,7 +139,7 @@ def _in_units(x: Float[Array, "n d"]) -> tuple[Float[Array, "n d"], Bool[Array, 
     small = jnp.all(x == jnp.round(x)) & (lax.stop_gradient(jnp.sum(x * x, axis=1)).max() <= _EXACT / 8)
     signs = jnp.all((x == 0) | (jnp.abs(x) == largest))
     scaled = jnp.where(small, x, x * divide(1, largest))
-    return scaled + lax.stop_gradient(jnp.where(signs & ~small, jnp.sign(x) - scaled, 0)), small | signs
+    return with_value(scaled, jnp.where(signs & ~small, jnp.sign(x), scaled)), small | signs
 
 
 def _mean(x: Float[Array, "n d"], counted: Counted) -> Float[Array, "1 d"]:
