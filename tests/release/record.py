@@ -37,6 +37,10 @@ STREAMS = {
     "exact_pairs": dict(estimator="exact", pairs=[("y", "z"), ("x", "z")]),
     "minibatch_pairs": dict(estimator="minibatch", pairs=[("y", "z"), ("x", "z")]),
 }
+WEIGHTS = np.arange(24) % 4
+WEIGHTED_STREAMS = {"weighted": STREAMS["exact"], "weighted_pairs": STREAMS["exact_pairs"]}
+RUNNING = {f"running_{measure}": measure for measure in ("nbs", "cka", "ridge_cca")}
+STORED_STEPS, LATER_STEPS = range(6), range(6, 9)  # The later ones use the stored solution, and then find a new one.
 COMMANDS = {
     "compare": "compare a.npz b.npz --mask mask.npy --permutations 20",
     "compare_streamed": "compare a.npz --measure nbs --method svd --batch-size 16",
@@ -89,6 +93,19 @@ VALUES = {
     "tall debiased loss": with_gradient(objectives.cka_loss, Z, debiased=True, mask=MASK),
     "ridge_cca as a loss": with_gradient(lambda x: objectives.alignment_loss([x], [Z], measure="ridge_cca")),
     "gulp as a loss": with_gradient(lambda x: objectives.redundancy_loss([x, Z], measure="gulp")),
+    "gram_mse": with_gradient(jaxsim.gram_mse, Y),
+    "row_cosine": with_gradient(jaxsim.row_cosine, Z[:, :5]),
+    "unit_matching": with_gradient(jaxsim.unit_matching, Z),
+    "effective_rank": with_gradient(jaxsim.effective_rank),
+    "heldout_r2": lambda: jaxsim.heldout_r2(X, Z, groups=np.arange(24) // 2),
+    "probe_accuracy": lambda: jaxsim.probe_accuracy(A, LABELS),
+    "gram_loss": with_gradient(objectives.gram_loss, Z),
+    "weighted nbs_loss": with_gradient(objectives.nbs_loss, Z, sample_weight=WEIGHTS),
+    "wide weighted cka_loss": with_gradient(objectives.cka_loss, Y, sample_weight=WEIGHTS),
+    "per_example": with_gradient(
+        lambda x: objectives.alignment_loss([x.reshape(2, 12, 5)], [Y.reshape(2, 12, 40)], per_example=True)
+    ),
+    "whole_batch": lambda: whole_batch_share(),
 }
 RESULTS = {
     "LayerMatrix": lambda: jaxsim.pairwise(A | {"dead": 0 * X}, B),
@@ -99,6 +116,8 @@ RESULTS = {
     "Interval": lambda: stats.interval(X, Y),
     "PermutationTest": lambda: stats.permutation_test(X, Z, key=jax.random.key(0), permutations=19),
     "PairwisePermutationTest": lambda: stats.pairwise_permutation_test(A, B, key=jax.random.key(0), permutations=19),
+    "Difference": lambda: stats.difference(X, Y, Z, key=jax.random.key(0)),
+    "LinearMap": lambda: jaxsim.fit_map(X, Z, kind="ridge"),
 }
 # What two readers give. The names are out of alphabetical order, and one is no legal file name.
 COLLECTED = {"head": X, "block/1: ü": Z.astype(jax.numpy.bfloat16)}, np.array(["cat", "dog", "horse"])[LABELS]
@@ -157,6 +176,37 @@ def batch(rows):
     return [{name: x[rows] for name, x in layers.items()} for layers in (A, B)]
 
 
+def whole_batch_share():
+    state = streaming.accumulate(dict(a=[X[rows]], b=[Z[rows]]) for rows in (np.s_[:14], np.s_[14:]))
+    whole = objectives.whole_batch(state, measure="nbs")
+    return jax.value_and_grad(lambda x: whole([x], [Z[:14]]))(X[:14])
+
+
+def running_init(name):
+    options = dict(measure=RUNNING[name], decay=0.75, refresh=4, pairs=[("y", "z"), ("x", "z")], weights=[1, 3])
+    return objectives.running_init(A, B, **options)
+
+
+@jax.jit
+def running_step(state, students, teachers):
+    return jax.value_and_grad(lambda x: objectives.running_loss(state, x, teachers), has_aux=True)(students)
+
+
+def running_steps(state, steps):
+    """The state after these steps, and each one's loss and gradients."""
+    results = []
+    for step in steps:
+        (loss, state), gradients = running_step(state, *batch((5 * step + np.arange(12)) % 24))
+        results += [loss, gradients["x"], gradients["y"]]
+    return state, [np.asarray(result, float).tolist() for result in results]
+
+
+def checkpoint(path, state):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, state)
+    (path / "commit_success.txt").write_text("")  # it holds the absolute path
+
+
 def collect(directory):
     layers, labels = COLLECTED
     readers = (lambda rows: {name: x[rows] for name, x in layers.items()}, lambda rows: labels[rows])
@@ -175,10 +225,15 @@ def write(folder):
         io.save_result(folder / "results" / f"{kind}.json", make())
     collect(folder / "collected")
     for name, options in STREAMS.items():
-        with ocp.StandardCheckpointer() as checkpointer:
-            state = streaming.update(streaming.init(A, B, **options), *batch(np.s_[:14]))
-            checkpointer.save(folder / name, state)
-        (folder / name / "commit_success.txt").write_text("")  # it holds the absolute path
+        checkpoint(folder / name, streaming.update(streaming.init(A, B, **options), *batch(np.s_[:14])))
+    for name, options in WEIGHTED_STREAMS.items():
+        state = streaming.update(streaming.init(A, B, **options), *batch(np.s_[:14]), sample_weight=WEIGHTS[:14])
+        checkpoint(folder / name, state)
+    for name in RUNNING:
+        state, _ = running_steps(running_init(name), STORED_STEPS)
+        checkpoint(folder / name, state)
+        np.savez(folder / f"{name}.npz", *jax.tree.leaves(state))
+        (folder / f"{name}.json").write_text(json.dumps(running_steps(state, LATER_STEPS)[1]) + "\n")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -102,6 +103,35 @@ def test_a_stored_stream_goes_on(path):
         expected = reference.matrix(f, record.A.values(), record.B.values())
     assert state.count == 24
     close(streaming.compute(state, measure=measure), expected)
+
+
+@each_stored(*record.WEIGHTED_STREAMS)
+def test_a_stored_stream_with_weights_goes_on(path):
+    options = record.WEIGHTED_STREAMS[path.name]
+    with ocp.StandardCheckpointer() as checkpointer:
+        state = checkpointer.restore(path, streaming.init(record.A, record.B, **options))
+    state = streaming.update(state, *record.batch(np.s_[14:]), sample_weight=record.WEIGHTS[14:])
+    a, b = record.batch(np.repeat(np.arange(24), record.WEIGHTS))
+    if "pairs" in options:
+        expected = [reference.nbs(a[x], b[y]) for x, y in options["pairs"]]
+    else:
+        expected = reference.matrix(reference.nbs, a.values(), b.values())
+    close(streaming.compute(state, measure="nbs"), expected)
+
+
+@pytest.mark.slow
+@each_stored(*record.RUNNING)
+def test_a_stored_running_loss_goes_on_as_it_would_have(path):
+    """From Orbax's checkpoint, and from the list of leaves."""
+    fresh = record.running_init(path.name)
+    with ocp.StandardCheckpointer() as checkpointer:
+        by_orbax = checkpointer.restore(path, fresh)
+    by_leaves = jax.tree.unflatten(jax.tree.structure(fresh), np.load(path.with_suffix(".npz")).values())
+    for state in (by_orbax, by_leaves):
+        state, results = record.running_steps(state, record.LATER_STEPS)
+        assert state.steps == record.LATER_STEPS.stop
+        for now, then in zip(results, stored(path.parent, path.name), strict=True):
+            close(now, then, 1e-5 * np.abs(then).max(), 0)
 
 
 @each_stored("results/*.json")
