@@ -50,6 +50,7 @@ nav:
       - performance.md
       - accelerators.md
       - architecture.md
+      - CHANGELOG.md
 
 markdown_extensions:
   - pymdownx.highlight

@@ -308,3 +308,9 @@ def label_entropies(z, labels, k):
 
 def participation_ratio(z):
     return np.trace(gram(z)) ** 2 / np.sum(gram(z) ** 2)
+
+
+def outliers(*layers, mask=True, factor=5):
+    """The counted rows above `factor` times the median norm of any layer's counted, non-zero rows."""
+    norms = [np.linalg.norm(np.asarray(x, np.float64), axis=-1) for x in layers]
+    return mask & np.any([norm > factor * np.median(norm[mask & (norm > 0)]) for norm in norms], axis=0)

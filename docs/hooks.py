@@ -25,7 +25,8 @@ class PlainDocstrings(griffe.Extension):
 
 
 def on_files(files, config):
-    pages = {"index.md": (ROOT / "README.md").read_text("utf-8").replace("](docs/", "](")}
+    sources = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}
+    pages = {name: (ROOT / source).read_text("utf-8").replace("](docs/", "](") for name, source in sources.items()}
     for path in ROOT.glob("notebooks/*.ipynb"):
         text, resources = MarkdownExporter().from_filename(path, {"unique_key": path.stem})
         pages |= {

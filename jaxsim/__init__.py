@@ -17,8 +17,10 @@ from jaxsim._functions.matching import unit_matching
 from jaxsim._functions.prediction import heldout_r2, probe_accuracy
 from jaxsim._functions.samples import cknna, gram_mse, jaccard_knn, mutual_knn, row_cosine, rsa
 from jaxsim._measures.bounds import Envelope
+from jaxsim._outliers import outliers
 from jaxsim._pool import pool
 from jaxsim._results import LayerMatrix, LayerSeries
+from jaxsim._warn import JaxsimWarning
 
 try:
     __version__ = _metadata.version("jaxsim-metrics")
@@ -28,6 +30,7 @@ except _metadata.PackageNotFoundError:  # the benchmark runs from a clone that i
 __all__ = [
     "Discrepancy",
     "Envelope",
+    "JaxsimWarning",
     "LayerMatrix",
     "LayerSeries",
     "LinearMap",
@@ -60,6 +63,7 @@ __all__ = [
     "mutual_knn",
     "nbs",
     "objectives",
+    "outliers",
     "paired",
     "pairwise",
     "participation_ratio",

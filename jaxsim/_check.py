@@ -50,7 +50,7 @@ def check(
         TypeError: If `measure` is not a measure, or JAX cannot trace it.
 
     Warns:
-        UserWarning: If the scores suggest that `is_distance` is the wrong way round.
+        JaxsimWarning: If the scores suggest that `is_distance` is the wrong way round.
 
     >>> class Stretch(jaxsim.measures.CovarianceMeasure):
     ...     symmetric = True

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
+from jaxsim._engine import row_spec, unsharded
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import container_like, is_layer_set, layer_sets, one_layer
 from jaxsim._inputs.leaves import warn_if_detaching
@@ -40,13 +42,14 @@ def pool(
 
     Raises:
         ValueError: If an option has no valid value, or the shapes of the layers and the mask do not suit each other.
+            It is also raised for an additive attention mask, and for lengths in place of a mask.
 
     Warns:
-        UserWarning: If a PyTorch tensor requires grad, since no gradient will reach it.
-        UserWarning: If positions are reduced in layers with different numbers of axes, since one `feature_axis` applies
-            to them all.
-        UserWarning: If the layers have come in many batch shapes, for each of which JAX compiles and keeps a program.
-        UserWarning: If `mask` looks like an additive attention mask, so that no row counts.
+        JaxsimWarning: If a PyTorch tensor requires grad, since no gradient will reach it.
+        JaxsimWarning: If positions are reduced in layers with different numbers of axes, since one `feature_axis`
+            applies to them all.
+        JaxsimWarning: If the layers have come in many batch shapes, for each of which JAX compiles and keeps a program.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> tokens = np.arange(12.0).reshape(2, 3, 2)
     >>> pool(tokens, mask=np.array([[1, 1, 0], [1, 1, 1]]), reduce="last")
@@ -71,10 +74,18 @@ def pool(
 @jax.jit
 def _pooled(inputs: Inputs) -> list[Float[Array, "... samples features"]]:
     """Reduce each array of the only side, and fill its masked rows with NaN. A stack gets its layers first."""
-    rows = inputs.reduced(keep_offset=True)
-    stacks = [stack.astype(inputs.dtype) for stack in rows.sides[0]]
-    if rows.mask is not None:
-        stacks = [jnp.where(rows.mask[None, :, None], stack, jnp.nan) for stack in stacks]
+
+    def body(inputs: Inputs) -> list[Array]:
+        rows = inputs.reduced(keep_offset=True)
+        stacks = [stack.astype(inputs.dtype) for stack in rows.sides[0]]
+        if rows.mask is None:
+            return stacks
+        return [jnp.where(rows.mask[None, :, None], stack, jnp.nan) for stack in stacks]
+
+    if inputs.layout.reduce in ("flatten", "tokens"):
+        stacks = body(inputs)
+    else:  # On Explicit axes, JAX refuses to pick positions by their indices.
+        stacks = unsharded(body, inputs, out_sharding=PartitionSpec(None, *row_spec(inputs)))
     if inputs.axes[0] is None:
         return [stack[0] for stack in stacks]
     return stacks

@@ -218,7 +218,7 @@ class LayerMatrix:
             ValueError: If there are not as many rows as columns.
 
         Warns:
-            UserWarning: If partners are matched by position, and the layers came with their names sorted, so that
+            JaxsimWarning: If partners are matched by position, and the layers came with their names sorted, so that
                 their true order is unknown.
         """
         pairs = np.array(matched(self.rows, self.columns, "diagonal"))

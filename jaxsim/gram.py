@@ -243,7 +243,7 @@ def envelope(k: ArrayInput, l: ArrayInput, *, center: bool = True) -> Envelope:
         ValueError: If the matrices are not square, differ in size, or have leading axes that do not broadcast.
 
     Warns:
-        UserWarning: Under a second derivative, which the field `sqrt_cka` does not have.
+        JaxsimWarning: Under a second derivative, which the field `sqrt_cka` does not have.
 
     >>> int(envelope(np.diag([4.0, 0.0]), np.eye(2), center=False).rank_x)
     1

@@ -39,7 +39,7 @@ def load(path: str | os.PathLike[str], *, layers: str | Iterable[str] | None = N
         ModuleNotFoundError: If the format needs an extra that is not installed.
 
     Warns:
-        UserWarning: If PyTorch reads the file, and is too old (before 2.10) to ensure that no code in it is run; if
+        JaxsimWarning: If PyTorch reads the file, and is too old (before 2.10) to ensure that no code in it is run; if
             parts of an HDF5 data set were never written; or if a folder has .safetensors files beside its .npy files,
             since only the .npy files are read.
 

@@ -1,5 +1,8 @@
 """The measures as scalars to minimise. Gradients reach both sides, so put `stop_gradient` on a frozen teacher.
 
+`alignment_loss`, `redundancy_loss` and the running loss leave out huge rows, as `jaxsim.outliers` finds them. The
+losses that are named for a formula, and `whole_batch`, count every row that their mask lets through.
+
 With a constant side or an all-padding batch the CKA and NBS losses are 1, with a zero gradient. NaN or
 infinity in a counted row gives NaN. Under `shard_map` or `pmap`, `axis_name` gives every device the global
 batch's loss, such that the `pmean` of the gradients is the one-device gradient. Sharded arrays under `jit`
@@ -11,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxsim._extras import requires_extra
 from jaxsim._inputs.layers import layer_sets
-from jaxsim._inputs.leaves import warn_if_detaching
+from jaxsim._inputs.leaves import refuse_detaching
 from jaxsim._inputs.pairs import as_weights, chosen_pairs, only_paired, pair_labels
 from jaxsim._inputs.rows import Reduce
 from jaxsim._linalg.nuclear import Method
@@ -59,7 +62,7 @@ def cka_loss(
     per_example: bool = False,
     axis_name: Hashable | None = None,
     mask: ArrayInput | None = None,
-    reduce: Reduce = "flatten",
+    reduce: Reduce | None = None,
     feature_axis: int = -1,
 ) -> Scalar:
     """Return 1 − `cka`, from 0 to 1.
@@ -75,21 +78,24 @@ def cka_loss(
             by `sample_weight`, if that has one entry an example. Examples with too few counted rows are left out.
         axis_name: The axis, or a tuple of axes, over which `shard_map` or `pmap` has split the rows.
         mask: The samples or positions that count. It does not weigh them.
-        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
+        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens". It must be given if
+            "flatten", the default, would leave a layer more features than samples.
         feature_axis: The axis of the features.
 
     Returns:
         The loss. It is 1 for a constant side or an all-padding batch.
 
     Raises:
+        TypeError: If a PyTorch tensor requires grad, which only `for_torch` can give it.
         ValueError: If an option is not valid; if the two sides, `mask` and `sample_weight` do not fit each other; if
             NumPy weights are negative or not finite; or if `per_example` finds no positions.
             It is also raised if `debiased` is given weights for single rows.
 
     Warns:
-        UserWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, a PyTorch
-            tensor that requires grad outside `for_torch`, a symmetric matrix as a layer, or positions that "flatten"
-            turns into more features than samples, so that the measure would rate even noise as a close match.
+        JaxsimWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, or a
+            symmetric matrix as a layer.
+            It also warns if a few huge rows hold most of a layer's variance, which it cannot see under `jit`. This
+            loss counts them, and `alignment_loss` leaves them out.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> float(cka_loss(np.ones((200, 3)), x))
@@ -116,7 +122,7 @@ def nbs_loss(
     per_example: bool = False,
     axis_name: Hashable | None = None,
     mask: ArrayInput | None = None,
-    reduce: Reduce = "flatten",
+    reduce: Reduce | None = None,
     feature_axis: int = -1,
 ) -> Scalar:
     """Return 1 − `nbs`, from 0 to 1.
@@ -133,20 +139,23 @@ def nbs_loss(
             by `sample_weight`, if that has one entry an example. Examples with too few counted rows are left out.
         axis_name: The axis, or a tuple of axes, over which `shard_map` or `pmap` has split the rows.
         mask: The samples or positions that count. It does not weigh them.
-        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
+        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens". It must be given if
+            "flatten", the default, would leave a layer more features than samples.
         feature_axis: The axis of the features.
 
     Returns:
         The loss. It is 1 for a constant side or an all-padding batch.
 
     Raises:
+        TypeError: If a PyTorch tensor requires grad, which only `for_torch` can give it.
         ValueError: If an option is not valid; if the two sides, `mask` and `sample_weight` do not fit each other; if
             NumPy weights are negative or not finite; or if `per_example` finds no positions.
 
     Warns:
-        UserWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, a PyTorch
-            tensor that requires grad outside `for_torch`, a symmetric matrix as a layer, or positions that "flatten"
-            turns into more features than samples, so that the measure would rate even noise as a close match.
+        JaxsimWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, or a
+            symmetric matrix as a layer.
+            It also warns if a few huge rows hold most of a layer's variance, which it cannot see under `jit`. This
+            loss counts them, and `alignment_loss` leaves them out.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> jax.grad(nbs_loss)(x[:, :4], x).shape
@@ -172,7 +181,7 @@ def procrustes_loss(
     per_example: bool = False,
     axis_name: Hashable | None = None,
     mask: ArrayInput | None = None,
-    reduce: Reduce = "flatten",
+    reduce: Reduce | None = None,
     feature_axis: int = -1,
 ) -> Scalar:
     """Return `procrustes_distance`² / samples: the mean squared error after the best rotation.
@@ -189,20 +198,23 @@ def procrustes_loss(
             by `sample_weight`, if that has one entry an example. Examples with too few counted rows are left out.
         axis_name: The axis, or a tuple of axes, over which `shard_map` or `pmap` has split the rows.
         mask: The samples or positions that count. It does not weigh them.
-        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
+        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens". It must be given if
+            "flatten", the default, would leave a layer more features than samples.
         feature_axis: The axis of the features.
 
     Returns:
         The loss. It is 0 for an all-padding batch. A constant side gives the other side's total variance.
 
     Raises:
+        TypeError: If a PyTorch tensor requires grad, which only `for_torch` can give it.
         ValueError: If an option is not valid; if the two sides, `mask` and `sample_weight` do not fit each other; if
             NumPy weights are negative or not finite; or if `per_example` finds no positions.
 
     Warns:
-        UserWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, a PyTorch
-            tensor that requires grad outside `for_torch`, a symmetric matrix as a layer, or positions that "flatten"
-            turns into more features than samples, so that the measure would rate even noise as a close match.
+        JaxsimWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, or a
+            symmetric matrix as a layer.
+            It also warns if a few huge rows hold most of a layer's variance, which it cannot see under `jit`. This
+            loss counts them, and `alignment_loss` leaves them out.
 
     >>> x = np.array([[1.0, 0.0], [-1.0, 0.0]])
     >>> round(float(procrustes_loss(3 * x[:, ::-1], x)), 4)
@@ -227,7 +239,7 @@ def gram_loss(
     per_example: bool = False,
     axis_name: Hashable | None = None,
     mask: ArrayInput | None = None,
-    reduce: Reduce = "flatten",
+    reduce: Reduce | None = None,
     feature_axis: int = -1,
 ) -> Scalar:
     """Return `gram_mse`: the mean squared difference between the two sides' cosines of rows, from 0 to 2.
@@ -244,20 +256,21 @@ def gram_loss(
             by `sample_weight`, if that has one entry an example. Examples with too few counted rows are left out.
         axis_name: The axis, or a tuple of axes, over which `shard_map` or `pmap` has split the rows.
         mask: The samples or positions that count. It does not weigh them.
-        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
+        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens". It must be given if
+            "flatten", the default, would leave a layer more features than samples.
         feature_axis: The axis of the features.
 
     Returns:
         The loss. It is 0 for an all-padding batch.
 
     Raises:
+        TypeError: If a PyTorch tensor requires grad, which only `for_torch` can give it.
         ValueError: If an option is not valid; if the two sides, `mask` and `sample_weight` do not fit each other; if
             NumPy weights are negative or not finite; or if `per_example` finds no positions.
 
     Warns:
-        UserWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, a PyTorch
-            tensor that requires grad outside `for_torch`, a symmetric matrix as a layer, or a layer so far from 0 that
-            float32 blurs its rows.
+        JaxsimWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, a symmetric
+            matrix as a layer, or a layer so far from 0 that float32 blurs its rows.
 
     >>> patches = np.random.default_rng(0).normal(size=(4, 49, 8))
     >>> round(float(gram_loss(patches[..., ::-1], patches, per_example=True)), 4)
@@ -282,12 +295,13 @@ def alignment_loss(
     pairs: LayerPairs | None = None,
     weights: ArrayInput | None = None,
     return_scores: bool = False,
+    drop_outliers: bool = True,
     sample_weight: ArrayInput | None = None,
     per_example: bool = False,
     axis_name: Hashable | None = None,
     memory_limit: int | None = None,
     mask: ArrayInput | None = None,
-    reduce: Reduce = "flatten",
+    reduce: Reduce | None = None,
     feature_axis: int = -1,
     layer_axis: int | None = None,
     **measure_options: Any,
@@ -295,7 +309,8 @@ def alignment_loss(
     """Return the weighted mean of a loss over (student, teacher) pairs of layers.
 
     A pair's loss is 1 minus a similarity, or a distance itself; for "procrustes_distance" it is `procrustes_loss`.
-    Only the chosen pairs are scored, as in `paired`, so the cost grows with their number.
+    Only the chosen pairs are scored, as in `paired`, so the cost grows with their number. A few huge rows, such as
+    GPT-2's first tokens, would decide the scores alone, so they are left out.
 
     Args:
         students: A list, tuple or mapping of layers, or one array that stacks them.
@@ -305,11 +320,13 @@ def alignment_loss(
             counts as a similarity, so its loss is 1 − f. Write a distance as a `jaxsim.measures.RowMeasure` with
             `is_distance`.
         pairs: A list of pairs by name or index; or "matched", which pairs the layers by name if both sets have the same
-            names, and otherwise by position. By default the shorter set is spread evenly over the longer, first with
-            first and last with last, and a single layer meets the last.
+            names, and otherwise by position. By default, sets with the same names meet by name. Otherwise the shorter
+            set is spread evenly over the longer, first with first and last with last. A single layer meets the last.
         weights: One weight for each pair. They are divided by their sum, so scaling them all changes nothing: to warm
             the loss up, multiply the result. A pair of weight 0 is left out, whatever its layers hold.
         return_scores: Whether to return each pair's score too, as `has_aux` expects it.
+        drop_outliers: Whether to leave out the rows that `jaxsim.outliers` finds in any layer of a pair: positions
+            under "tokens" and "mean", and otherwise samples. Your own function must take `mask=` for that.
         sample_weight: A non-negative weight for each sample, or under "tokens" for each position. It may be traced.
             Whole weights act as repeated rows, and scaling them all changes nothing.
             Your own `RowMeasure` or function takes no weights, except one for each example with `per_example`.
@@ -318,7 +335,8 @@ def alignment_loss(
         axis_name: The axis, or a tuple of axes, over which `shard_map` or `pmap` has split the rows.
         memory_limit: The working memory in bytes. With a limit, the work is done in blocks that fit.
         mask: The samples or positions that count. It does not weigh them.
-        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
+        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens". It must be given if
+            "flatten", the default, would leave a layer more features than samples.
         feature_axis: The axis of the features.
         layer_axis: The axis of the layers, for a set that is one array.
         **measure_options: The options of a built-in measure, such as `ridge`.
@@ -329,14 +347,14 @@ def alignment_loss(
 
     Raises:
         TypeError: If `teachers` is None, a set is one array and has no `layer_axis`, or the measure lacks an option.
+            It is also raised if a PyTorch tensor requires grad, which only `for_torch` can give it.
         ValueError: If the measure is unknown, has no gradient, or cannot take this `sample_weight`; if `pairs` or
             `weights` is not valid; if the layers, `mask` and `sample_weight` do not fit each other; if NumPy weights
             are negative or not finite; if `per_example` finds no positions; or if the work exceeds `memory_limit`.
 
     Warns:
-        UserWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, a PyTorch
-            tensor that requires grad outside `for_torch`, a symmetric matrix as a layer, or positions that "flatten"
-            turns into more features than samples, so that the measure would rate even noise as a close match.
+        JaxsimWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, or a
+            symmetric matrix as a layer.
             It also warns if layers are paired by position although their order is in doubt, or if they are so wide that
             a measure such as CCA is 1 for any data.
 
@@ -349,7 +367,7 @@ def alignment_loss(
     if teachers is None:
         raise TypeError("alignment_loss needs two sets of layers, but teachers is None.")
     sets = layer_sets(layer_axis, allow_empty=ranks.is_in_a_group(), students=students, teachers=teachers)
-    warn_if_detaching(students, teachers)
+    refuse_detaching(students, teachers)
     sets, indices = only_paired(sets, chosen_pairs(sets, pairs))
     pair_weights = as_weights(weights, len(indices))
 
@@ -361,8 +379,9 @@ def alignment_loss(
         reduce=reduce,
         feature_axis=feature_axis,
         memory_limit=memory_limit,
+        drop_outliers=drop_outliers,
     )
-    scores = pair_scores(sets, indices, resolved, batch_options)
+    scores = pair_scores(sets, indices, resolved, batch_options, pair_weights)
     loss = mean_loss(scores, resolved, pair_weights)
     if return_scores:
         labels = pair_labels([layers.names for layers in sets], indices)
@@ -375,12 +394,13 @@ def redundancy_loss(
     *,
     measure: MeasureLike = "cka",
     return_scores: bool = False,
+    drop_outliers: bool = True,
     sample_weight: ArrayInput | None = None,
     per_example: bool = False,
     axis_name: Hashable | None = None,
     memory_limit: int | None = None,
     mask: ArrayInput | None = None,
-    reduce: Reduce = "flatten",
+    reduce: Reduce | None = None,
     feature_axis: int = -1,
     layer_axis: int | None = None,
     **measure_options: Any,
@@ -389,7 +409,7 @@ def redundancy_loss(
 
     An undefined pair counts as 1, so collapse is not rewarded. For a distance the loss is minus its mean, and an
     undefined pair counts as 0. For your own measure, it counts as the end of `range` that equal layers have, if that
-    is finite.
+    is finite. A few huge rows would decide the scores alone, so they are left out.
 
     Args:
         layers: A list, tuple or mapping of two or more layers, or one array that stacks them.
@@ -398,6 +418,8 @@ def redundancy_loss(
             pair both ways. Your own function counts as a similarity, so the loss is the mean of f. Write a distance as
             a `jaxsim.measures.RowMeasure` with `is_distance`.
         return_scores: Whether to return each pair's score too, as `has_aux` expects it.
+        drop_outliers: Whether to leave out the rows that `jaxsim.outliers` finds in any layer of a pair: positions
+            under "tokens" and "mean", and otherwise samples. Your own function must take `mask=` for that.
         sample_weight: A non-negative weight for each sample, or under "tokens" for each position. It may be traced.
             Whole weights act as repeated rows, and scaling them all changes nothing.
             Your own `RowMeasure` or function takes no weights, except one for each example with `per_example`.
@@ -406,7 +428,8 @@ def redundancy_loss(
         axis_name: The axis, or a tuple of axes, over which `shard_map` or `pmap` has split the rows.
         memory_limit: The working memory in bytes. With a limit, the work is done in blocks that fit.
         mask: The samples or positions that count. It does not weigh them.
-        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
+        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens". It must be given if
+            "flatten", the default, would leave a layer more features than samples.
         feature_axis: The axis of the features.
         layer_axis: The axis of the layers, for a set that is one array.
         **measure_options: The options of a built-in measure, such as `ridge`.
@@ -416,14 +439,14 @@ def redundancy_loss(
 
     Raises:
         TypeError: If `layers` is one array and has no `layer_axis`, or if the measure lacks an option.
+            It is also raised if a PyTorch tensor requires grad, which only `for_torch` can give it.
         ValueError: If there are fewer than two layers; if the measure is unknown, has no gradient, or cannot take this
             `sample_weight`; if the layers, `mask` and `sample_weight` do not fit each other; if NumPy weights are
             negative or not finite; if `per_example` finds no positions; or if the work exceeds `memory_limit`.
 
     Warns:
-        UserWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, a PyTorch
-            tensor that requires grad outside `for_torch`, a symmetric matrix as a layer, or positions that "flatten"
-            turns into more features than samples, so that the measure would rate even noise as a close match.
+        JaxsimWarning: If the input looks like a mistake: a `mask` of floats that may be meant as weights, or a
+            symmetric matrix as a layer.
             It also warns if the layers are so wide that a measure such as CCA is 1 for any data.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -435,7 +458,7 @@ def redundancy_loss(
     names = sets[0].names
     if len(names) < 2:
         raise ValueError(f"redundancy_loss needs at least two layers, but got only {sets[0].describe(0)}.")
-    warn_if_detaching(layers)
+    refuse_detaching(layers)
     pairs = tuple((i, j) for j in range(len(names)) for i in range(j))
     if not resolved.symmetric:
         pairs += tuple((j, i) for i, j in pairs)
@@ -448,6 +471,7 @@ def redundancy_loss(
         reduce=reduce,
         feature_axis=feature_axis,
         memory_limit=memory_limit,
+        drop_outliers=drop_outliers,
     )
     scores = pair_scores(sets, pairs, resolved, batch_options, undefined=arguments.undefined_redundancy(resolved))
     loss = -scores.mean() if resolved.is_distance else scores.mean()
@@ -474,9 +498,10 @@ def for_torch(loss: Callable[..., Any], *, has_aux: bool = False, group: "Proces
         group: A process group of `torch.distributed`, such as `group.WORLD`. Each loss of this module that `loss` calls
             then scores the rows of all ranks, and only means and d x d moments travel. Every rank gets that value,
             and a gradient whose mean over the ranks, which `DistributedDataParallel` takes, is the one-process
-            gradient. All ranks must make each call, with any number of rows, or none, and `loss` runs twice a step.
-            The measure must be a built-in one that has a gradient and that an exact stream gives, or an instance of a
-            `jaxsim.measures.CovarianceMeasure`. The losses then take no `per_example`, `axis_name` or `memory_limit`.
+            gradient. All ranks must make each call, with any number of rows, or none, and `loss` runs up to three
+            times a step. The measure must be a built-in one that has a gradient and that an exact stream gives, or an
+            instance of a `jaxsim.measures.CovarianceMeasure`. The losses then take no `per_example`, `axis_name` or
+            `memory_limit`.
 
     Returns:
         A `torch.nn.Module` that takes the arguments of `loss`. It can be copied, saved if `loss` can, and put through

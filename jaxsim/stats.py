@@ -102,11 +102,11 @@ def permutation_test(
             fit in `memory_limit`.
 
     Warns:
-        UserWarning: If there are fewer than 19 permutations, or too few sequences share a mask to be shuffled well.
-        UserWarning: If your own measure is far higher with shuffled samples, as a distance would be.
-        UserWarning: If a layer does not suit the measure, as when it is too wide for its samples.
-        UserWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If there are fewer than 19 permutations, or too few sequences share a mask to be shuffled well.
+        JaxsimWarning: If your own measure is far higher with shuffled samples, as a distance would be.
+        JaxsimWarning: If a layer does not suit the measure, as when it is too wide for its samples.
+        JaxsimWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(permutation_test(x, x[:, :4], key=jax.random.key(0), permutations=99).p_value), 3)
@@ -174,11 +174,11 @@ def pairwise_permutation_test(
             fit in `memory_limit`.
 
     Warns:
-        UserWarning: If there are fewer than 19 permutations, or too few sequences share a mask to be shuffled well.
-        UserWarning: If your own measure is far higher with shuffled samples, as a distance would be.
-        UserWarning: If a layer does not suit the measure, as when it is too wide for its samples.
-        UserWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If there are fewer than 19 permutations, or too few sequences share a mask to be shuffled well.
+        JaxsimWarning: If your own measure is far higher with shuffled samples, as a distance would be.
+        JaxsimWarning: If a layer does not suit the measure, as when it is too wide for its samples.
+        JaxsimWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> test = pairwise_permutation_test([x[:, :4]], [x[:, :2], x[:, 4:]], key=jax.random.key(0))
@@ -233,7 +233,7 @@ def pairwise_chance(
             samples, an option is invalid, or the work cannot fit in `memory_limit`.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(101, 8))
     >>> pairwise_chance([x], [x[:, :4]], measure="mutual_knn", k=5).values.round(3)
@@ -303,10 +303,10 @@ def pairwise_standard_error(
             invalid, or the work cannot fit in `memory_limit`.
 
     Warns:
-        UserWarning: If there are too few samples or sequences to compare halves, or a layer is so wide that a half
+        JaxsimWarning: If there are too few samples or sequences to compare halves, or a layer is so wide that a half
             would get the measure's top score with any data.
-        UserWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> error = pairwise_standard_error([x], [x[:, :4]], key=jax.random.key(0))
@@ -375,9 +375,9 @@ def difference(
             samples, an option is invalid, or the work cannot fit in `memory_limit`.
 
     Warns:
-        UserWarning: If there are too few samples, sequences or groups, or a layer is too wide for the measure.
-        UserWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If there are too few samples, sequences or groups, or a layer is too wide for the measure.
+        JaxsimWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> result = difference(x[:, :6], x[:, :4], x, key=jax.random.key(0))
@@ -427,9 +427,9 @@ def interval(
             option is invalid.
 
     Warns:
-        UserWarning: If a few samples or sequences dominate a layer. Under `jit` that goes unnoticed.
-        UserWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few samples or sequences dominate a layer. Under `jit` that goes unnoticed.
+        JaxsimWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> result = interval(x, x[:, :4])
@@ -487,7 +487,7 @@ def influence(
         ValueError: If the layers or the mask do not agree in their samples, or an option is invalid.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If `reduce="mean"` and a few huge positions hold most of a layer's variance.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> x[7] *= 30
@@ -495,7 +495,7 @@ def influence(
     7
     """
     sets = [one_layer(x, "x"), one_layer(y, "y")]
-    inputs = gather_inputs(sets, mask, reduce, feature_axis)
+    inputs = gather_inputs(sets, mask, reduce, feature_axis, sees_lengths=False)  # The result shows huge samples.
     return cka_influence(inputs, padded_groups(as_groups(groups, sets[0], inputs), inputs))
 
 

@@ -13,6 +13,7 @@ import jax
 from jaxsim._hardware import hardware_of
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.empty import never_empty
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.pairs import chosen_pairs, only_paired, pair_labels
 from jaxsim._inputs.rows import Reduce, x_and_y
@@ -23,7 +24,7 @@ from jaxsim._measures.registry import MeasureLike, names, plain_options, resolve
 from jaxsim._progress import prefix_errors, progress_bar
 from jaxsim._results import LayerMatrix, LayerSeries
 from jaxsim._streaming.batch import updated
-from jaxsim._streaming.inputs import checked_batch
+from jaxsim._streaming.inputs import Batch, checked_batch
 from jaxsim._streaming.scores import check_measure_suits_state, estimator_of, stream_scores
 from jaxsim._streaming.state import Spec, State, checked_format, empty, merged
 from jaxsim._types import ArrayInput, LayerPairs, LayerSet
@@ -73,7 +74,7 @@ def init(
         TypeError: If `a` or `b` is not a set of layers, such as one array without `layer_axis`.
 
     Warns:
-        UserWarning: If `pairs` goes by position in a set whose order had to be guessed.
+        JaxsimWarning: If `pairs` goes by position in a set whose order had to be guessed.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> init([x], [x[:, :4]]).count
@@ -133,7 +134,8 @@ def update(
         NotImplementedError: If the call is differentiated with respect to `sample_weight`.
 
     Warns:
-        UserWarning: If `mask` looks like an additive attention mask, so that no row counts.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance in this batch. A stream counts all rows, so
+            leave them out of `mask` with `jaxsim.outliers`. Under `jit` they cannot be seen.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> update(init([x]), [x[:30]]).count
@@ -141,7 +143,9 @@ def update(
     """
     # `checked_format` waits for the state, so the batch is checked first, while the device still works on the
     # batch before.
-    batch = checked_batch(state.spec, dict(a=a, b=b), mask, sample_weight)
+    sets, inputs = checked_batch(state.spec, dict(a=a, b=b), mask, sample_weight)
+    warn_if_outliers_dominate(sets, inputs)
+    batch = Batch.of(inputs)
     return updated(checked_format(state), batch, axis_name)
 
 
@@ -199,8 +203,8 @@ def compute(state: State, *, measure: MeasureLike | None = None, **measure_optio
         TypeError: If the measure does not have one of the `measure_options`.
 
     Warns:
-        UserWarning: If a layer is so wide for the rows so far that the measure would give its top score for any data.
-        UserWarning: If the measure whitens a layer that has over 5% more varying features than directions that its
+        JaxsimWarning: If a layer is so wide for the rows so far that the measure would give its top score for any data.
+        JaxsimWarning: If the measure whitens a layer that has over 5% more varying features than directions that its
             moments resolve.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -262,8 +266,9 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
         TypeError: If a batch is not such a dict, or if `measure` is given, which belongs to `compute`.
 
     Warns:
-        UserWarning: If a batch's `mask` looks like an additive attention mask, so that no row counts.
-        UserWarning: If `pairs` goes by position in a set whose order had to be guessed.
+        JaxsimWarning: At the first batch in which a few huge rows hold most of a layer's variance. A stream counts all
+            rows, so leave them out of each batch's `mask` with `jaxsim.outliers`.
+        JaxsimWarning: If `pairs` goes by position in a set whose order had to be guessed.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> accumulate(dict(a=[x[i : i + 64]]) for i in range(0, 200, 64)).count
@@ -272,6 +277,7 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
     if "measure" in init_options:
         raise TypeError("accumulate takes no measure. Name it afterwards: streaming.compute(state, measure=...).")
     state = None
+    has_warned = False
     with progress_bar(batches, progress) as bar:
         for number, arguments in enumerate(bar):
             try:
@@ -280,12 +286,15 @@ def accumulate(batches: Iterable[Mapping[str, Any]], *, progress: bool | None = 
                     sides = dict(a=arguments["a"], b=arguments.get("b"))
                     if state is None:
                         state = init(**sides, **init_options)
-                    batch = checked_batch(state.spec, sides, arguments.get("mask"), arguments.get("sample_weight"))
+                    mask = arguments.get("mask")
+                    sets, inputs = checked_batch(state.spec, sides, mask, arguments.get("sample_weight"))
             except (ValueError, TypeError) as error:
                 error.state = state  # pyright: ignore[reportAttributeAccessIssue]
                 raise
+            if not has_warned:
+                has_warned = warn_if_outliers_dominate(sets, inputs)
             # Waiting for the device makes the bar show finished work, and lets the source reuse its buffers.
-            state = jax.block_until_ready(updated(state, batch, in_place=True))
+            state = jax.block_until_ready(updated(state, Batch.of(inputs), in_place=True))
     if state is None:
         raise ValueError("accumulate got no batches.")
     return state

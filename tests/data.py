@@ -6,6 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+ignore_huge_rows = pytest.mark.filterwarnings("ignore:In .*, rows that are over:jaxsim.JaxsimWarning")
+ignore_ties = pytest.mark.filterwarnings("ignore:.* depends on the order of the rows:jaxsim.JaxsimWarning")
+
 
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)

@@ -3,13 +3,15 @@
 import jax
 import numpy as np
 import pytest
-from data import close, normal, relative, rotation, slow
+from data import close, ignore_huge_rows, normal, relative, rotation, slow
 
 import jaxsim
 from benchmarks import reference
 from benchmarks.activations import synthetic
 from jaxsim._linalg import nuclear
 from jaxsim._linalg.precise import in_axes
+
+pytestmark = ignore_huge_rows
 
 
 def hard_sets(n, d=256):

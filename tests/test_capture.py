@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from data import close, import_nnx, normal
 
-from jaxsim import capture
+from jaxsim import JaxsimWarning, capture
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = normal(6, 4)
 
 
@@ -96,7 +95,7 @@ def test_a_layer_under_an_inner_transformation_is_refused():
 
     key = jax.random.key(0)
     model = Tokens(eqx.nn.MLP(4, 4, 4, 1, key=key), eqx.nn.Sequential([eqx.nn.Linear(4, 2, key=key)]))
-    with pytest.warns(UserWarning, match="Left out, .* transformation inside the model: 'inner'. Equinox cannot"):
+    with pytest.warns(JaxsimWarning, match="Left out, .* transformation inside the model: 'inner'. Equinox cannot"):
         assert list(capture.equinox(model, X)) == ["last/layers/0", "last"]
     with pytest.raises(ValueError, match="'inner' runs under a transformation"):
         capture.equinox(model, X, layers="inner")
@@ -130,10 +129,10 @@ def test_nnx_warns_of_train_mode_and_knows_a_second_name(nnx):
             return self.drop(self.b(self.a(x)))
 
     model = Tied(nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="train mode.*'drop'"):
+    with pytest.warns(JaxsimWarning, match="train mode.*'drop'"):
         capture.nnx(model, X)
     model.eval()
-    with pytest.warns(UserWarning, match="are one module"):
+    with pytest.warns(JaxsimWarning, match="are one module"):
         close(capture.nnx(model, X, layers="b")["b"], np.asarray(model(X)))
 
 
@@ -172,7 +171,7 @@ def test_two_names_for_one_module_are_a_guess(nnx):
 
     model = Tied()
     for name in ("encoder", "decoder", "enc*"):
-        with pytest.warns(UserWarning, match="'decoder', 'encoder' are one module"):
+        with pytest.warns(JaxsimWarning, match="'decoder', 'encoder' are one module"):
             capture.nnx(model, X, layers=name)
     close(list(capture.nnx(model, X, layers="decoder*").values()), [model.encoder(X), model(X)])
 
@@ -225,7 +224,7 @@ def two_streams(name):
 def test_a_module_that_returns_several_arrays(name):
     (model, captured), x = two_streams(name), jnp.asarray(normal(6, 5, 4))
     close(captured(model, x, layers="last")["last"], np.asarray(2 * x.mean(axis=1)))
-    with pytest.warns(UserWarning, match="Several arrays .* 'block'.*output_part=1"):
+    with pytest.warns(JaxsimWarning, match="Several arrays .* 'block'.*output_part=1"):
         assert captured(model, x, layers="block")["block"].shape == (6, 2, 4)
     for part in (1, -1, lambda name, output: output[1] if name == "block" else None):
         close(captured(model, x, layers="block", output_part=part)["block"], np.asarray(2 * x))

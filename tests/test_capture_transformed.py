@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from data import close, compilations, normal
 
-from jaxsim import capture
+from jaxsim import JaxsimWarning, capture
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X, KEY = normal(6, 4), jax.random.key(0)
 STACK = {"split_rngs": {"params": True}, "length": 3}
 STEPS = ["blocks/0", "blocks/1", "blocks/2"]
@@ -116,7 +115,7 @@ def test_what_linen_cannot_show_is_named_and_the_rest_comes_out():
 
     model = Net(body)
     shapes = partial(jax.eval_shape, variables=jax.eval_shape(model.init, KEY, X))
-    with pytest.warns(UserWarning, match="Left out, .*: 'cell'. .*'intermediates': 0"):
+    with pytest.warns(JaxsimWarning, match="Left out, .*: 'cell'. .*'intermediates': 0"):
         assert list(shapes(lambda variables: capture.linen(model, variables, X, layers=Block))) == STEPS
     with pytest.raises(ValueError, match="'cell' runs under a transformation"):
         shapes(lambda variables: capture.linen(model, variables, X, layers="cell"))
@@ -139,7 +138,7 @@ def test_a_layer_without_the_batch_first_is_named():
         return nn.Dense(4, name="turned")(x.swapaxes(0, 1)).swapaxes(0, 1)
 
     model, x = Net(body), normal(6, 3, 4)
-    with pytest.warns(UserWarning) as caught:
+    with pytest.warns(JaxsimWarning) as caught:
         jax.eval_shape(lambda: capture.linen(model, model.init(KEY, x), x))
     turned, position = (str(warning.message) for warning in caught)
     assert "second axis of 'turned'" in turned and "not the batch in 'position'" in position
@@ -186,7 +185,7 @@ def test_nnx(nnx, remat):
 
 def test_nnx_under_a_plain_scan_is_named(nnx):
     model = nnx_model(nnx, lambda blocks, x: jax.lax.scan(lambda x, block: (block(x), None), x, blocks)[0])
-    with pytest.warns(UserWarning, match="Left out, .*: 'blocks'. .*nnx.Intermediate"):
+    with pytest.warns(JaxsimWarning, match="Left out, .*: 'blocks'. .*nnx.Intermediate"):
         assert list(capture.nnx(model, X)) == ["embed"]
     with pytest.raises(ValueError, match="No output of 'blocks' was seen"):
         capture.nnx(model, X, layers=capture.blocks)

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related
+from data import close, ignore_ties, normal, related
 
 import jaxsim
 from benchmarks import reference
@@ -44,6 +44,7 @@ def test_token_labels():
     close(jaxsim.fisher_ratio(tokens, labels[:, 1], reduce="tokens"), reference.fisher_ratio(Z, labels[:, 1].repeat(5)))
 
 
+@ignore_ties
 def test_ties_zero_rows_and_nearly_parallel_rows():
     for z in (np.eye(6, dtype=np.float32)[np.arange(60) % 6], Z * (np.arange(60) % 9 > 0)[:, None], Z + 3000):
         close(measures(z, LABELS), expected(z, LABELS), rtol=2e-5)

@@ -18,6 +18,7 @@ from benchmarks import reference
 from jaxsim._cli import compare
 from jaxsim._cli.main import main
 
+pytestmark = pytest.mark.filterwarnings("always::jaxsim.JaxsimWarning")  # The command prints them.
 X, Y, Z = related(40, (30, 30, 5))
 
 

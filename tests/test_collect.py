@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from data import normal
 
+from jaxsim import JaxsimWarning
 from jaxsim.capture import collect
 from jaxsim.io import load
 
@@ -37,7 +38,9 @@ def test_every_form_of_result(where):
 def test_keep_marks_samples_or_positions(where):
     lengths = np.array([0, 0, 0, 0, 1, 2, 1, 2, 3, 1])
     mask = np.arange(3) < lengths[:, None]
-    np.testing.assert_equal(collect(PARTS, lambda p: X[p], keep=lambda p: lengths[p], **where), X[4:])
+    np.testing.assert_equal(collect(PARTS, lambda p: X[p], keep=lambda p: lengths[p] > 0, **where), X[4:])
+    with pytest.raises(ValueError, match="Batch 1, keep: mask holds integers that look like lengths"):
+        collect(PARTS, lambda p: X[p], keep=lambda p: lengths[p], **where)
     batches = [(p, lengths[p].max() or 1) for p in PARTS]
     readers = lambda b: X[b[0], : b[1]], lambda b: X[b[0], : b[1]].reshape(-1, 2), lambda b: WORDS[b[0]]
     found = collect(batches, *readers, keep=lambda b: mask[b[0], : b[1]], **where)
@@ -145,7 +148,7 @@ def test_a_reader_that_squeezes_a_batch_of_one(sizes):
 
 
 def test_it_may_squeeze_every_batch():
-    with pytest.warns(UserWarning, match=r"holds one sample, but its result has shape \(2,\)"):
+    with pytest.warns(JaxsimWarning, match=r"holds one sample, but its result has shape \(2,\)"):
         collect([{"x": X[:1, 0]}] * 3, lambda batch: batch["x"].squeeze())
 
 

@@ -34,7 +34,7 @@ def test_a_student_learns_held_out_sequences(measure, hardware, plan):
     plan(hardware)
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
     inputs, targets = (states(GPT2)[i][:, :256].reshape(-1, 8, 128, 256).astype(jnp.bfloat16) for i in (5, 6))
-    mask = np.broadcast_to(np.arange(128) > 0, (8, 128))  # GPT-2's first tokens would decide the score
+    mask = np.broadcast_to(np.arange(128) > 0, (8, 128))  # The loss must leave out the first tokens by itself.
     batches = jax.device_put(list(zip(inputs, targets, strict=True)), NamedSharding(mesh, P("data", None, "model")))
     student, optimiser = Student(), optax.adam(1e-2)
     params = student.init(jax.random.key(0), inputs[0])
@@ -44,7 +44,7 @@ def test_a_student_learns_held_out_sequences(measure, hardware, plan):
     def step(params, moments, x, target):
         def loss(params):
             layers = capture.linen(student, params, x, layers="block")
-            value = objectives.alignment_loss(layers, [target], measure=measure, mask=mask, reduce="tokens")
+            value = objectives.alignment_loss(layers, [target], measure=measure, reduce="tokens")
             return value, layers["block"]
 
         (value, hidden), gradient = jax.value_and_grad(loss, has_aux=True)(params)

@@ -16,6 +16,7 @@ from scipy.stats import spearmanr
 
 import jaxsim
 from benchmarks import reference
+from jaxsim import JaxsimWarning
 from jaxsim._linalg.ranks import centred_ranks
 
 rng = np.random.default_rng(0)
@@ -115,7 +116,7 @@ def test_neighbours_of_fifty_thousand_samples_fit_in_a_gibibyte(name):
 
 @pytest.mark.parametrize("name, options", [("svcca", {}), ("pwcca", {}), ("ridge_cca", {"ridge": 0})])
 def test_a_score_that_would_be_one_for_any_data_warns(name, options):
-    with pytest.warns(UserWarning, match=f"x is 30 wide, too wide for 20 samples.*{name} is 1"):
+    with pytest.warns(JaxsimWarning, match=f"x is 30 wide, too wide for 20 samples.*{name} is 1"):
         jax.eval_shape(partial(getattr(jaxsim, name), **options), *shapes(20, (30, 4)))
 
 

@@ -1,7 +1,5 @@
 """`groups=` in the statistics, the way to it from a loader, and `stats.difference`."""
 
-import warnings
-
 import jax
 import numpy as np
 import pandas as pd
@@ -10,7 +8,7 @@ from data import close, normal, related, slow
 
 import jaxsim
 from benchmarks import calibration, reference
-from jaxsim import capture, stats
+from jaxsim import JaxsimWarning, capture, stats
 from jaxsim._engine import Shuffles
 from jaxsim._inputs.groups import Groups
 
@@ -105,12 +103,10 @@ def test_from_a_loader_to_a_test(tmp_path):
     lengths = np.concatenate([batch["mask"].sum(axis=1) for batch in loader(0)])
     assert np.array_equal(groups, np.repeat(np.arange(48), lengths))
     assert np.array_equal(jaxsim.io.load(tmp_path / "2")["values"], groups)
-    with warnings.catch_warnings(action="error"):
-        assert stats.permutation_test(x, y, key=KEY, groups=groups).p_value > 0.05
-    with pytest.warns(UserWarning, match="In x and y, neighbouring rows resemble each other"):
+    assert stats.permutation_test(x, y, key=KEY, groups=groups).p_value > 0.05
+    with pytest.warns(JaxsimWarning, match="In x and y, neighbouring rows resemble each other"):
         assert stats.permutation_test(x, y, key=KEY).p_value < 0.01
-    with warnings.catch_warnings(action="error"):  # One side of independent rows keeps the test exact.
-        stats.permutation_test(x, normal(*y.shape), key=KEY)
+    stats.permutation_test(x, normal(*y.shape), key=KEY)  # One side of independent rows keeps the test exact.
 
 
 def test_without_keep_each_sample_is_a_group():
@@ -135,7 +131,7 @@ def test_wrong_groups_are_refused(groups, message):
 def test_groups_that_cannot_be_traced_shuffled_or_padded():
     with pytest.raises(TypeError, match="groups .* cannot be traced"):
         jax.eval_shape(lambda groups: stats.influence(X, Y, groups=groups), IDS)
-    with pytest.warns(UserWarning, match="these 7 are of 7 kinds, which leaves 49 of 49 rows"):
+    with pytest.warns(JaxsimWarning, match="these 7 are of 7 kinds, which leaves 49 of 49 rows"):
         jax.eval_shape(lambda: stats.permutation_test(X[:49], Y[:49], key=KEY, groups=np.int32(np.arange(49) ** 0.5)))
     x = np.broadcast_to(np.float32(1), (200_000, 8))
     with pytest.raises(ValueError, match="Padding 100,000 groups to the 100,001 rows of the largest"):
@@ -147,7 +143,7 @@ def test_a_function_with_an_argument_of_that_name_still_gets_it():
     def of_first_columns(x, y, groups):
         return jaxsim.cka(x[:, :groups], y)
 
-    with pytest.warns(UserWarning, match="groups goes to your measure"):
+    with pytest.warns(JaxsimWarning, match="groups goes to your measure"):
         test = stats.permutation_test(X, Y, key=KEY, measure=of_first_columns, groups=2, permutations=19)
     close(test.value, reference.cka(X[:, :2], Y))
 
@@ -156,9 +152,9 @@ def test_a_function_with_an_argument_of_that_name_still_gets_it():
 def test_the_warning_reads_pooled_stacked_and_sharded_layers():
     x, y = (normal(16, 3, 40, seed=seed).repeat(4, axis=0) for seed in (0, 1))
     rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
-    with pytest.warns(UserWarning, match="neighbouring rows resemble each other"):
+    with pytest.warns(JaxsimWarning, match="neighbouring rows resemble each other"):
         stats.interval(*jax.device_put((x, y), rows), reduce="mean", mask=np.tile([1, 1, 0], (64, 1)))
-    with pytest.warns(UserWarning, match="In layer '1' of a and layer '1' of b, neighbouring rows"):
+    with pytest.warns(JaxsimWarning, match="In layer '1' of a and layer '1' of b, neighbouring rows"):
         jaxsim.pairwise(x, y, measure="heldout_r2", layer_axis=1)
 
 
@@ -171,5 +167,5 @@ def test_ids_keep_their_own_order_whatever_their_type():
 
 
 def test_one_group_that_holds_most_rows_warns_of_little_power():
-    with pytest.warns(UserWarning, match="leaves 40 of 50 rows in their places"):
+    with pytest.warns(JaxsimWarning, match="leaves 40 of 50 rows in their places"):
         jax.eval_shape(lambda: stats.permutation_test(X, Y, key=KEY, groups=np.minimum(np.arange(50), 10)))

@@ -12,7 +12,7 @@ from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 import jaxsim
 from benchmarks import reference
-from jaxsim import heldout_r2, probe_accuracy
+from jaxsim import JaxsimWarning, heldout_r2, probe_accuracy
 from jaxsim._engine import driver, heldout_plans
 
 RNG = np.random.default_rng(0)
@@ -115,21 +115,20 @@ def test_tokens_are_left_out_by_sequence_unless_groups_say_otherwise():
 def test_a_wrapped_fit_warns_where_it_would_split_a_sequence(wrapped):
     x, y = X.reshape(12, 5, 8), Y.reshape(12, 5, 6)
     for _ in range(2):  # The second call finds the program already traced.
-        with pytest.warns(UserWarning, match="one row at a time.*same sequence"):
+        with pytest.warns(JaxsimWarning, match="one row at a time.*same sequence"):
             jaxsim.paired([x], [y], measure=wrapped, reduce="tokens")
 
 
 @pytest.mark.slow
 def test_a_wrapped_fit_does_not_silently_split_the_groups_of_a_statistic():
     test = partial(jaxsim.stats.permutation_test, X, Y, groups=np.arange(60) // 5, key=jax.random.key(0))
-    with pytest.warns(UserWarning, match="one row at a time.*same group"):
+    with pytest.warns(JaxsimWarning, match="one row at a time.*same group"):
         test(measure=lambda x, y: heldout_r2(x, y), permutations=20)
-    with pytest.warns(UserWarning, match="groups goes to your measure"), pytest.raises(TypeError, match="traced"):
+    with pytest.warns(JaxsimWarning, match="groups goes to your measure"), pytest.raises(TypeError, match="traced"):
         test(measure=jax.jit(heldout_r2), permutations=20)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:.*one row at a time")
 def test_a_wrapped_fit_that_splits_no_group_is_not_warned_of():
     x, y = X.reshape(12, 5, 8), Y.reshape(12, 5, 6)
     sequences = np.arange(60) // 5

@@ -13,6 +13,7 @@ from data import normal
 from safetensors.numpy import save_file
 
 import jaxsim
+from jaxsim import JaxsimWarning
 from jaxsim.io import load, load_result, save_result
 
 LAYERS = {f"layer{i}": normal(10, 3, seed=i) for i in (1, 2, 10)}
@@ -55,9 +56,9 @@ def test_memory_maps_and_bfloat16(tmp_path):
 
 def test_a_lost_order_warns_where_it_matters(tmp_path):
     path = saved(tmp_path, "", dict(zip(["embed", "block1", "head"], LAYERS.values(), strict=True)))
-    with pytest.warns(UserWarning, match="block1, embed, head"):
+    with pytest.warns(JaxsimWarning, match="block1, embed, head"):
         jaxsim.adjacent(load(path))
-    with pytest.warns(UserWarning, match="block1, embed, head"):
+    with pytest.warns(JaxsimWarning, match="block1, embed, head"):
         jaxsim.plot.heatmap(jaxsim.pairwise(load(path)))
     assert jaxsim.adjacent(load(path, layers=["embed", "block1", "head"])).names == ("block1", "head")
 
@@ -203,7 +204,7 @@ def test_hdf5_data_that_lies_in_a_missing_file(h5py, tmp_path):
 def test_hdf5_rows_that_were_never_written(h5py, tmp_path):
     with h5py.File(tmp_path / "run.h5", "w") as file:
         file.create_dataset("x", (10, 3), "f4", chunks=(4, 3), compression="gzip")[:8] = 1
-    with pytest.warns(UserWarning, match="Parts of /x in .* were never written"):
+    with pytest.warns(JaxsimWarning, match="Parts of /x in .* were never written"):
         load(tmp_path / "run.h5")
 
 

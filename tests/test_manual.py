@@ -12,13 +12,14 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from data import ignore_huge_rows
 
 import jaxsim
 from jaxsim._cli.main import main
 from jaxsim._measures.registry import MEASURES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
@@ -30,7 +31,8 @@ def examples(page):
 
 def marks(page):
     if any("transformers" in code or "torch" in code for code in examples(page)):
-        return [pytest.mark.models]
+        shows_huge_rows = page.name == "reading-a-score.md"
+        return [pytest.mark.models, ignore_huge_rows] if shows_huge_rows else [pytest.mark.models]
     return [pytest.mark.slow]
 
 

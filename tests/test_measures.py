@@ -5,10 +5,11 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, normal, related, rotation
+from data import close, ignore_ties, normal, related, rotation
 
 import jaxsim
 from benchmarks import reference
+from jaxsim import JaxsimWarning
 
 X = normal(64, 32)
 Y = X + normal(64, 32, seed=1)
@@ -44,10 +45,11 @@ def test_the_rounding_of_the_svd_cancels_in_sqrt_cka():
 
 @pytest.mark.parametrize("f", [jaxsim.cca, jaxsim.linear_r2])
 def test_a_layer_as_wide_as_the_samples_draws_a_warning(f):
-    with pytest.warns(UserWarning, match="x is 32 wide, too wide for 33 samples"):
+    with pytest.warns(JaxsimWarning, match="x is 32 wide, too wide for 33 samples"):
         close(f(X[:33], normal(33, 32, seed=5)), 1)
 
 
+@ignore_ties
 def test_tied_neighbours_go_to_the_lower_index():
     x = np.repeat(X[:8], 8, axis=0)
     close(jaxsim.mutual_knn(x, Y, k=3), reference.mutual_knn(x, Y, 3))

@@ -15,9 +15,8 @@ from scipy.spatial.distance import pdist, squareform
 
 import jaxsim
 from benchmarks import reference
-from jaxsim import gram, objectives, stats, streaming
+from jaxsim import JaxsimWarning, gram, objectives, stats, streaming
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 KEY = jax.random.key(0)
 X, Y = related(30, (5, 6))
 
@@ -65,13 +64,13 @@ def test_a_loss_ignores_them_too(name):
 @pytest.mark.slow
 def test_a_wide_layer_in_the_set_does_not_change_that():
     x, plain, y = in_two_units(45)
-    with pytest.warns(UserWarning, match="too wide"):
+    with pytest.warns(JaxsimWarning, match="too wide"):
         found = jaxsim.pairwise([x, normal(45, 46)], [y], measure="cca")
     close(found[0, 0], reference.cca(plain, y), 2e-6)
 
 
 def test_pwcca_warns_where_two_layers_must_share_directions():
-    with pytest.warns(UserWarning, match="x and y are together 70 wide, too wide for 64 samples"):
+    with pytest.warns(JaxsimWarning, match="x and y are together 70 wide, too wide for 64 samples"):
         jax.eval_shape(jaxsim.pwcca, *shapes(64, (40, 30)))
     jax.eval_shape(jaxsim.pwcca, *shapes(64, (40, 24)))
 
@@ -88,7 +87,7 @@ def test_a_stream_warns_of_directions_that_it_cannot_resolve():
     noise = normal(1000, 64)
     x = normal(8, 64, seed=1)[np.arange(1000) % 8] + np.float32(1e-3) * noise
     state = streaming.accumulate([dict(a={"collapsed": x}, b=[noise])])
-    with pytest.warns(UserWarning, match="resolve only 7 directions of layer 'collapsed' of a.*linear_r2 is wrong"):
+    with pytest.warns(JaxsimWarning, match="resolve only 7 directions of layer 'collapsed' of a.*linear_r2 is wrong"):
         streaming.compute(state, measure="linear_r2")
     close(jaxsim.linear_r2(x, noise), reference.linear_r2(x, noise), 2e-5)
     streaming.compute(streaming.accumulate([dict(a=[noise], b=[x])]), measure="linear_r2")
@@ -127,9 +126,9 @@ def test_nearly_equal_rows_in_one_entry_of_a_vmap(name):
 
 def test_ties_among_neighbours_draw_a_warning():
     x = hard_layers(200)["few-valued"]
-    with pytest.warns(UserWarning, match="In y, 100% of the samples .* mutual_knn depends on the order"):
+    with pytest.warns(JaxsimWarning, match="In y, 100% of the samples .* mutual_knn depends on the order"):
         jaxsim.mutual_knn(normal(200, 8), x)
-    with pytest.warns(UserWarning, match="In z, 100% of the samples .* label entropy depends on the order"):
+    with pytest.warns(JaxsimWarning, match="In z, 100% of the samples .* label entropy depends on the order"):
         jaxsim.label_order(x, np.arange(200) // 100)
 
 
@@ -144,20 +143,20 @@ def test_memory_grows_in_proportion_to_k(name):
 
 @pytest.mark.parametrize("n, options", [(5, {}), slow(22, {"measure": "mutual_knn"})])
 def test_halves_that_always_score_1_give_no_standard_error(n, options):
-    with pytest.warns(UserWarning, match=f"{n} samples are too few"):
+    with pytest.warns(JaxsimWarning, match=f"{n} samples are too few"):
         assert np.isnan(stats.pairwise_standard_error([X[:n]], [Y[:n]], key=KEY, **options)).all()
 
 
 def test_one_index_in_two_orders():
     x, y = pd.DataFrame(X), pd.DataFrame(Y)
     backwards = y.iloc[::-1]
-    with pytest.warns(UserWarning, match="x and y have the same index in different orders"):
+    with pytest.raises(ValueError, match="x and y have the same index in different orders"):
         jaxsim.cka(x, backwards)
-    with pytest.warns(UserWarning, match="layer 'u' of a and layer '0' of b have"):
+    with pytest.raises(ValueError, match="layer 'u' of a and layer '0' of b have"):
         streaming.init({"u": x}, [backwards])
-    with pytest.warns(UserWarning, match="z and labels have"):
+    with pytest.raises(ValueError, match="z and labels have"):
         jaxsim.fisher_ratio(x, backwards[0] > 0)
-    with pytest.warns(UserWarning, match="x and mask have"):
+    with pytest.raises(ValueError, match="x and mask have"):
         jaxsim.cka(x, y, mask=backwards[0] > 0)
     close(jaxsim.cka(x, y.set_index(y.index + 100)), reference.cka(X, Y))
     close(jaxsim.cka(x, y.set_index(pd.MultiIndex.from_product([range(5), range(6)]))), reference.cka(X, Y))
@@ -178,7 +177,7 @@ def test_numbers_in_sorted_names(names):
 
 
 def test_numbers_that_can_be_read_both_ways_are_a_guess():
-    with pytest.warns(UserWarning, match="true order is unknown. Using: layer3.5, layer3.15"):
+    with pytest.warns(JaxsimWarning, match="true order is unknown. Using: layer3.5, layer3.15"):
         jax.eval_shape(jaxsim.adjacent, dict.fromkeys(["layer3.15", "layer3.5"], X))
 
 
@@ -201,7 +200,7 @@ def test_a_function_is_read_as_it_is_now():
 def test_a_wrapped_distance_is_tested_as_a_distance():
     test = partial(stats.permutation_test, X, Y, key=KEY, permutations=49)
     close(test(measure=partial(jaxsim.shape_distance, method="svd")).p_value, 0.02)
-    with pytest.warns(UserWarning, match="If it is a distance, test its negative"):
+    with pytest.warns(JaxsimWarning, match="If it is a distance, test its negative"):
         stats.permutation_test(X, X + 0.1, key=KEY, measure=lambda x, y: jnp.mean((x - y) ** 2))
 
 
@@ -209,14 +208,14 @@ def test_the_second_derivative_of_the_roots_of_kernels():
     k, l = (np.float32(reference.gram(z)) for z in (X, Y))
     with pytest.raises(NotImplementedError, match="sqrt_cka has first derivatives only"):
         jax.eval_shape(jax.grad(jax.grad(lambda t: gram.sqrt_cka(k + t * l, l))), 0.1)
-    with pytest.warns(UserWarning, match="envelope's sqrt_cka has first derivatives only"):
+    with pytest.warns(JaxsimWarning, match="envelope's sqrt_cka has first derivatives only"):
         jax.eval_shape(jax.grad(jax.grad(lambda t: gram.envelope(k + t * l, l).nbs)), 0.1)
 
 
 @pytest.mark.parametrize("compare", ["spearman", "pearson", "cosine"])
 def test_distance_matrices(compare):
     k, l = (squareform(pdist(z)) for z in (X, Y))
-    with pytest.warns(UserWarning, match="x is a symmetric 30 x 30 matrix.*jaxsim.gram.rsa"):
+    with pytest.warns(JaxsimWarning, match="x is a symmetric 30 x 30 matrix.*jaxsim.gram.rsa"):
         jax.eval_shape(lambda: jaxsim.rsa(k, l))
     expected = reference.rsa(X, Y, "euclidean", compare)
     found = gram.rsa(np.stack([k, -k, k * np.nan]), l, compare=compare)
@@ -229,7 +228,7 @@ def test_many_batch_lengths_draw_a_warning_with_the_remedy():
 
     for n in range(2, 51):
         pool(n)
-    with pytest.warns(UserWarning, match="50 different batch shapes.*mask=.*clear_caches"):
+    with pytest.warns(JaxsimWarning, match="50 different batch shapes.*mask=.*clear_caches"):
         pool(51)
 
 
@@ -250,14 +249,15 @@ def test_the_size_that_a_loss_names_is_enough_for_its_gradient():
 
 
 def test_lengths_or_indices_in_place_of_a_mask():
-    with pytest.warns(UserWarning, match="lengths or indices"):
-        jaxsim.cka(X, Y, mask=np.arange(30) % 7)
+    for lengths in (np.arange(30) % 7, jnp.arange(30) % 7):
+        with pytest.raises(ValueError, match="lengths or indices"):
+            jaxsim.cka(X, Y, mask=lengths)
     jaxsim.cka(X, Y, mask=np.uint8(255 * (np.arange(30) % 7 > 0)))
     segment_ids = np.arange(30).reshape(5, 6) % 3
     jaxsim.cka(X.reshape(5, 6, -1), Y.reshape(5, 6, -1), mask=segment_ids, reduce="tokens")
 
 
 def test_paired_layers_whose_names_partly_agree():
-    with pytest.warns(UserWarning, match="'h.2' is in both sets, but at different positions"):
+    with pytest.warns(JaxsimWarning, match="'h.2' is in both sets, but at different positions"):
         jaxsim.paired({"h.0": X, "h.2": Y}, {"h.2": Y, "h.4": X})
     jaxsim.paired({"h.0": X, "h.1": Y}, {"h.0": Y, "h.4": X})

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, relative
+from data import close, ignore_huge_rows, relative
 from pretrained import BERT, DISTILGPT2, GPT2, states
 
 import jaxsim
-from benchmarks import losses, precision, reference, rounding, small_batches
+from benchmarks import losses, precision, reference, rounding, small_batches, spikes
 from jaxsim import objectives, streaming
 
-pytestmark = [pytest.mark.models, pytest.mark.large]
+# GPT-2's huge tokens stay in, since they are what makes it hard for float32.
+pytestmark = [pytest.mark.models, pytest.mark.large, ignore_huge_rows]
 
 
 def sets(model, n):
@@ -132,6 +133,47 @@ def test_a_running_loss_learns_more_from_32_tokens_a_step():
     assert train(running=True).score > train(running=False).score + 0.05
 
 
+def vit_states():
+    """On two photographs that come with scikit-learn, and their mirror images."""
+    import torch
+    from sklearn.datasets import load_sample_images
+    from transformers import AutoModel
+
+    images = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 127.5 - 1
+    images = torch.nn.functional.interpolate(torch.cat([images, images.flip(3)]), 224, mode="area")
+    with torch.no_grad():
+        output = AutoModel.from_pretrained("google/vit-base-patch16-224")(images, output_hidden_states=True)
+    return [x.flatten(0, 1).numpy() for x in output.hidden_states]
+
+
+@pytest.mark.parametrize("name, bound", [("cka", 1e-5), ("nbs", 1e-4)])
+def test_the_default_losses_are_the_formula_on_the_ordinary_rows(name, bound):
+    def first_step(x, y):
+        return objectives.running_loss(objectives.running_init([x], [y], measure=name), [x], [y])[0]
+
+    running = jax.jit(first_step)
+    aligning = jax.jit(jax.value_and_grad(lambda x, y: objectives.alignment_loss([x], [y], measure=name)))
+    vit = vit_states()
+    for x, y, has_outliers in (
+        (states(DISTILGPT2)[3], states(GPT2)[6], True),
+        (vit[4], vit[9], True),
+        (states(BERT)[4], states(BERT)[6], False),
+    ):
+        x, y = x[: len(vit[0]), :512], y[: len(vit[0])]
+        keep = ~reference.outliers(x, y)
+        assert keep.all() != has_outliers
+        value, gradient = aligning(x, y)
+        close([value, running(x, y)], 1 - getattr(reference, name)(x[keep], y[keep]), 2e-6)
+        assert relative(gradient[keep], -getattr(reference, f"{name}_gradient")(x[keep], y[keep])) < bound
+        assert not gradient[~keep].any()
+
+
+def test_a_running_loss_recovers_on_bert():
+    x, y = (states(BERT)[i][:, :256] for i in (4, 6))
+    steps = spikes.recovery(spikes.SPIKES | spikes.LASTING, x, y, before=100, after=350)
+    assert all(steps[name] <= 10 for name in spikes.SPIKES) and max(steps.values()) <= 300
+
+
 def test_one_first_token_scaled_by_100():
     mask = (np.arange(4096) % 128 > 0) | (np.arange(4096) == 0)
     x, y = (states(GPT2)[i][:4096] * np.float32([100] + [1] * 4095)[:, None] for i in (3, 9))
@@ -175,7 +217,8 @@ def test_the_pooled_losses_on_tensor_cores():
     x, y = (losses.with_mean(states(model)[6][:, :128]).astype(jnp.bfloat16) for model in (GPT2, BERT))
 
     def first_step(name, x):
-        return objectives.running_loss(objectives.running_init([x], [y], measure=name), [x], [y])[0]
+        state = objectives.running_init([x], [y], measure=name, drop_outliers=False)
+        return objectives.running_loss(state, [x], [y])[0]
 
     with rounding.simulated("truncated sums"):
         whole = objectives.whole_batch(streaming.accumulate([dict(a=[x], b=[y])]))

@@ -6,7 +6,7 @@ import pytest
 from data import close, related
 
 from benchmarks import reference
-from jaxsim import objectives
+from jaxsim import objectives, streaming
 
 LAYERS = related(20, [5] * 18)
 X, Y = LAYERS[:2]
@@ -68,7 +68,9 @@ def test_errors(options, message):
         objectives.alignment_loss({"head": X, "block1": Y}, [X], **options)
 
 
-def test_the_same_names_in_another_order_draw_a_warning():
-    x, y = related(20, (3, 3))
-    with pytest.warns(UserWarning, match="meet by position"):
-        objectives.alignment_loss(OrderedDict(p=x, q=y), OrderedDict(q=y, p=x))
+def test_the_same_names_in_another_order_meet_by_name():
+    students, teachers = OrderedDict(p=X, q=Y), OrderedDict(q=Y, p=X)
+    close(objectives.alignment_loss(students, teachers), 0)
+    state = objectives.running_init(students, teachers, measure="cka")
+    close(objectives.running_loss(state, students, teachers)[0], 0)
+    close(objectives.whole_batch(streaming.accumulate([dict(a=students, b=teachers)])).value, 0)

@@ -8,7 +8,7 @@ import pytest
 from data import normal, shapes, slow
 
 import jaxsim
-from jaxsim import objectives
+from jaxsim import JaxsimWarning, objectives
 from jaxsim._cli.main import size
 from jaxsim._engine.cross import CrossPlan
 from jaxsim._engine.planner import make_plan
@@ -128,7 +128,7 @@ def test_a_job_is_refused_before_its_input_is_copied(f):
 
 
 def test_a_gradient_larger_than_the_limit_is_reported():
-    with pytest.warns(UserWarning, match="keeps a few copies of the layers"):
+    with pytest.warns(JaxsimWarning, match="keeps a few copies of the layers"):
         jax.eval_shape(jax.grad(lambda a: objectives.redundancy_loss(a, memory_limit=2**24)), shapes(4096, [256] * 8))
 
 

@@ -7,7 +7,7 @@ import pytest
 from data import close, related
 
 import jaxsim
-from jaxsim import LayerMatrix, LayerSeries, plot
+from jaxsim import JaxsimWarning, LayerMatrix, LayerSeries, plot
 
 NAMES = (r"$\bad{$", "_hidden", "<b>&")
 
@@ -175,7 +175,7 @@ def test_a_model_keeps_its_colour_in_all_panels_of_a_figure():
 def test_a_series_names_what_it_cannot_draw_and_warns_of_another_measures_error():
     with pytest.raises(TypeError, match="holds a dict"):
         plot.series([SCORES.to_dict()] * 2)
-    with pytest.warns(UserWarning, match="error is for 'cka', but the scores are by 'nbs'"):
+    with pytest.warns(JaxsimWarning, match="error is for 'cka', but the scores are by 'nbs'"):
         plot.series(SCORES, error=LayerSeries(SCORES.values, SCORES.names, "cka"))
 
 

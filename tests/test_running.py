@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import reference, small_batches
 from benchmarks.programs import collectives
-from jaxsim import objectives
+from jaxsim import JaxsimWarning, objectives
 
 X, Y = (layer.reshape(8, 8, -1) for layer in related(64, (5, 7)))
 X += np.arange(8, dtype=np.float32)[:, None, None] / 4  # the mean moves from step to step
@@ -149,9 +149,10 @@ def test_a_state_that_was_restored_into_other_pairs_is_refused():
     assert np.isnan(step(replace(start(), pairs_checksum=restored.pairs_checksum), X[0], Y[0])[0])
 
 
-def test_the_warning_of_flattened_positions_names_only_options_that_exist():
-    with pytest.warns(UserWarning, match="Pass reduce='tokens' to make each position a sample. If you"):
+def test_the_refusal_of_flattened_positions_names_only_options_that_exist():
+    with pytest.raises(ValueError, match="Pass reduce='tokens' to make each position a sample, or reduce='mean'"):
         objectives.running_init([X], [Y])
+    assert objectives.running_init([X], [Y], reduce="flatten").pooled.moments.crosses[0].shape == (40, 56)
 
 
 def test_a_restored_run_equals_one_that_went_on(tmp_path):
@@ -253,5 +254,5 @@ def test_what_it_refuses():
         objectives.running_loss([X[0]], [Y[0]], start())
     with pytest.raises(NotImplementedError, match="running_loss has first derivatives only"):
         jax.eval_shape(jax.hessian(lambda x: objectives.running_loss(start(), [x], [Y[0]])[0]), X[0])
-    with pytest.warns(UserWarning, match="too wide for 8 samples"):
+    with pytest.warns(JaxsimWarning, match="too wide for 8 samples"):
         jax.eval_shape(step, start("cca", decay=0), X[0], Y[0])

@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from data import close, normal
+from data import close, ignore_huge_rows, normal
 
 import jaxsim
 from benchmarks import reference
@@ -13,6 +13,7 @@ from benchmarks.activations import synthetic
 from jaxsim import streaming
 from jaxsim._cli.main import main
 
+pytestmark = ignore_huge_rows
 A, B = synthetic(2500, [200, 150, 60]), synthetic(2500, [180, 64], seed=1)
 EXACT = reference.matrix(reference.cka, A, B)
 OPTIONS = {"measure": "sketched_cka", "width": 64}

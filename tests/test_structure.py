@@ -17,7 +17,7 @@ FLOORS = [
     "_inputs",
     "_measures _results",
     "_engine",
-    "_functions _analysis _streaming _pool",
+    "_functions _analysis _streaming _pool _outliers",
     "_training gram stats streaming",
     "_torch",
     "objectives",

@@ -11,11 +11,11 @@ from data import close
 
 import jaxsim
 from benchmarks import reference
-from jaxsim import capture
+from jaxsim import JaxsimWarning, capture
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
-pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("error::UserWarning:.*test_torch")]
+pytestmark = pytest.mark.models
 
 TEXT = dict(vocab_size=50, hidden_size=16, num_hidden_layers=3, num_attention_heads=2, intermediate_size=32)
 MODELS = {
@@ -62,7 +62,7 @@ def test_the_blocks_of_real_architectures(name):
 @pytest.mark.parametrize("name", ["GPT2", "Bert", "Llama", "T5"])
 def test_outputs_without_the_batch_are_all_named(name):
     model, inputs = configured(name)
-    with pytest.warns(UserWarning, match="not the batch .*layers=capture.blocks") as caught:
+    with pytest.warns(JaxsimWarning, match="not the batch .*layers=capture.blocks") as caught:
         layers = capture.torch(model, **inputs, output_part=0)  # Llama's rotary embedding returns two arrays
     with pytest.raises(ValueError, match="layers=capture.blocks") as error:
         jaxsim.pairwise(layers)
@@ -109,7 +109,7 @@ def test_a_compiled_model_that_has_run():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_runs_no_hooks_is_named():
     net, x = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, batch_first=True)), torch.randn(5, 3, 4)
-    with pytest.warns(UserWarning, match="Left out: '1.self_attn.out_proj'. .*did not call"):
+    with pytest.warns(JaxsimWarning, match="Left out: '1.self_attn.out_proj'. .*did not call"):
         capture.torch(net.eval(), x, layers=nn.Linear)
     with pytest.raises(ValueError, match="TorchScript runs no hooks"):
         capture.torch(torch.jit.trace(net[:1], x), x)
@@ -128,7 +128,7 @@ def test_samples_on_the_second_axis(tokens):
         def forward(self, x):
             return self.block(self.embed(x).swapaxes(0, 1)).swapaxes(0, 1)
 
-    with pytest.warns(UserWarning, match="second axis of 'block', .*swapaxes"):
+    with pytest.warns(JaxsimWarning, match="second axis of 'block', .*swapaxes"):
         capture.torch(Net().eval(), torch.randn(5, tokens, 4), layers=["embed", "block"])
 
 
@@ -161,7 +161,7 @@ def test_ragged_outputs_are_padded_to_the_input():
 @pytest.mark.parametrize("layer", [nn.BatchNorm1d(4), nn.Dropout(), nn.GRU(4, 4, 2, dropout=0.1)], ids=repr)
 def test_train_mode(layer):
     model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0), layer)
-    with pytest.warns(UserWarning, match=r"train mode.*\('2'\). Call model.eval"):
+    with pytest.warns(JaxsimWarning, match=r"train mode.*\('2'\). Call model.eval"):
         capture.torch(model.train(), torch.randn(5, 4))
     assert len(capture.torch(model.eval(), torch.randn(5, 4))) == 3
 
@@ -190,7 +190,7 @@ def test_a_shared_module_by_its_second_name():
 
 def test_the_output_comes_from_the_same_pass():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()), torch.randn(5, 4)
-    with pytest.warns(UserWarning, match="train mode"):
+    with pytest.warns(JaxsimWarning, match="train mode"):
         output, layers = capture.torch(model, x, with_output=True)
     assert torch.equal(output, layers["1"]) and not output.requires_grad
 
@@ -233,7 +233,7 @@ def test_hooks_see_a_method_and_copy_before_an_operation_in_place():
 def test_hooks_name_a_layer_that_lost_its_gradient():
     model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(5, 4, requires_grad=True)
     model.forward = lambda x: torch.utils.checkpoint.checkpoint(model[0], x, use_reentrant=True)
-    with pytest.warns(UserWarning, match="No gradient can pass through '0'"), capture.hooks(model):
+    with pytest.warns(JaxsimWarning, match="No gradient can pass through '0'"), capture.hooks(model):
         model(x)
 
 
@@ -301,7 +301,7 @@ def test_modules_that_pass_a_dict_on():
     with capture.hooks(model, layers="2", output_part="tokens") as layers:
         model({"input_ids": ids})
     torch.testing.assert_close(layers["2"], expected[0])
-    with pytest.warns(UserWarning, match="Only whole numbers come from '0'"):
+    with pytest.warns(JaxsimWarning, match="Only whole numbers come from '0'"):
         capture.torch(nn.Sequential(nn.Identity()), ids)
 
 
@@ -361,5 +361,5 @@ def test_files_that_pytorch_cannot_read_safely(tmp_path, monkeypatch):
         jaxsim.io.load(tmp_path / "run.pt")
     torch.save({"x": torch.ones(3, 2)}, tmp_path / "run.pt")
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1+cpu"))
-    with pytest.warns(UserWarning, match="PyTorch 2.9.1.* can run code .*CVE-2026-24747"):
+    with pytest.warns(JaxsimWarning, match="PyTorch 2.9.1.* can run code .*CVE-2026-24747"):
         jaxsim.io.load(tmp_path / "run.pt")

@@ -9,6 +9,7 @@ from data import close
 
 import jaxsim
 from benchmarks import reference
+from jaxsim import JaxsimWarning
 from jaxsim._inputs import arrays, tensors
 from jaxsim._inputs.leaves import common_device
 
@@ -82,5 +83,5 @@ def test_a_mask_on_the_host_joins_the_layers_on_their_card(monkeypatch):
 
 def test_the_way_through_the_host_draws_a_warning(exported, monkeypatch):
     monkeypatch.setattr(tensors, "has_gpu", lambda number: False)
-    with pytest.warns(UserWarning, match="JAX does not run, .* the extra 'cuda'"):
+    with pytest.warns(JaxsimWarning, match="JAX does not run, .* the extra 'cuda'"):
         assert isinstance(arrays.as_activations(torch.ones(8, 4), "x"), np.ndarray)

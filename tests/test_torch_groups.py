@@ -13,7 +13,7 @@ from data import close, related, relative
 from pretrained import BERT, states
 
 from benchmarks import reference
-from jaxsim import objectives, streaming
+from jaxsim import JaxsimWarning, objectives, streaming
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.models
@@ -109,7 +109,7 @@ def test_a_group_never_gives_the_local_loss(group):
     ):
         with pytest.raises(ValueError, match=message):
             objectives.for_torch(loss, group=group)(x, y)
-    with pytest.warns(UserWarning, match="too wide for 4 samples"):
+    with pytest.warns(JaxsimWarning, match="too wide for 4 samples"):
         objectives.for_torch(objectives.alignment_loss, group=group)([x[:4]], [y[:4]], measure="linear_r2")
     with pytest.raises(TypeError, match="must be a process group"):
         objectives.for_torch(objectives.cka_loss, group="world")

@@ -13,11 +13,11 @@ from data import close, related, relative
 
 import jaxsim
 from benchmarks import reference
-from jaxsim import objectives
+from jaxsim import JaxsimWarning, objectives
 from jaxsim._training import call
 
 torch = pytest.importorskip("torch")
-pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("error::UserWarning:.*test_torch")]
+pytestmark = pytest.mark.models
 
 X, Y = related(40, (5, 6))
 LOSS, GRADIENT = 1 - reference.cka(X, Y), -reference.cka_gradient(X, Y)
@@ -65,14 +65,23 @@ def test_a_loss_that_would_train_nothing_says_so():
     x, y = map(torch.tensor, related(40, (5, 6)))
     loss, student = objectives.for_torch(objectives.cka_loss), x.clone().requires_grad_()
     for plain in (partial(objectives.cka_loss, student, y), partial(objectives.redundancy_loss, [student, y])):
-        with pytest.warns(UserWarning, match="for_torch"):
+        with pytest.raises(TypeError, match="for_torch"):
             plain()
-    with pytest.warns(UserWarning, match="trains nothing"):
+        with torch.no_grad():
+            assert 0 < plain() < 1
+    with pytest.raises(TypeError, match="no gradient would reach"):
+        objectives.for_torch(lambda y: objectives.cka_loss(student, y))(y)
+    with pytest.warns(JaxsimWarning, match="trains nothing"):
         loss(x, y)
-    with pytest.warns(UserWarning, match="pool got a PyTorch tensor that requires grad"):
+    with pytest.warns(JaxsimWarning, match="pool got a PyTorch tensor that requires grad"):
         jaxsim.pool([student])
-    with pytest.warns(UserWarning, match="additive attention mask") as caught:
+    with pytest.raises(ValueError, match="additive attention mask"):
         loss(student, y, mask=-1e9 * (torch.arange(40) > 30))
+    with pytest.raises(ValueError, match="lengths or indices"):
+        loss(student, y, mask=torch.arange(40))
+    huge = torch.randn(40, 32, generator=torch.Generator().manual_seed(0)) * (1 + 99 * torch.eye(40, 1))
+    with pytest.warns(JaxsimWarning, match="In teacher, rows that are over 5 times") as caught:
+        objectives.for_torch(objectives.cka_loss)(student, huge, mask=torch.ones(40, dtype=int))
     assert caught[0].filename == __file__
     with torch.no_grad():
         close(loss(student.T.contiguous().T, y), 1 - reference.cka(x.numpy(), y.numpy()))
@@ -81,7 +90,7 @@ def test_a_loss_that_would_train_nothing_says_so():
 def test_a_float_mask_is_read_before_the_step():
     loss, student = objectives.for_torch(objectives.cka_loss), torch.tensor(X, requires_grad=True)
     close(loss(student, torch.tensor(Y), mask=1.0 * (torch.arange(40) < 30)).item(), 1 - reference.cka(X[:30], Y[:30]))
-    with pytest.warns(UserWarning, match="pass it as sample_weight"):
+    with pytest.warns(JaxsimWarning, match="pass it as sample_weight"):
         loss(student, torch.tensor(Y), mask=torch.linspace(0, 1, 40))
 
 

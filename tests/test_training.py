@@ -1,7 +1,6 @@
 """What a training batch brings: weights, examples, scores to log, and the slips that would train on something else."""
 
 import re
-import warnings
 from collections import OrderedDict
 from functools import partial
 
@@ -15,7 +14,7 @@ from differences import check_first_derivatives, check_second_derivatives
 import jaxsim
 from benchmarks import reference
 from benchmarks.activations import synthetic
-from jaxsim import objectives, streaming
+from jaxsim import JaxsimWarning, objectives, streaming
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* too wide for")
 
@@ -256,23 +255,24 @@ def test_a_constant_teacher_is_not_folded(f):
 
 def test_weights_given_as_a_mask_draw_a_warning():
     x, y = related(20, (3, 3))
-    with pytest.warns(UserWarning, match="several values above 0.*sample_weight"):
+    with pytest.warns(JaxsimWarning, match="several values above 0.*sample_weight"):
         objectives.cka_loss(x, y, mask=np.linspace(0, 1, 20))
-    with pytest.warns(UserWarning, match="cannot be checked under jit"):
+    with pytest.warns(JaxsimWarning, match="cannot be checked under jit"):
         jax.eval_shape(lambda mask: objectives.cka_loss(x, y, mask=mask), np.ones(20))
-    with warnings.catch_warnings(action="error"):
-        objectives.cka_loss(x, y, mask=np.float32(np.arange(20) > 3))
-        jax.eval_shape(lambda mask: objectives.cka_loss(x, y, mask=mask), np.ones(20, int))
+    objectives.cka_loss(x, y, mask=np.float32(np.arange(20) > 3))
+    jax.eval_shape(lambda mask: objectives.cka_loss(x, y, mask=mask), np.ones(20, int))
 
 
 def test_tokens_that_are_flattened_or_do_not_match():
     x, y = normal(8, 64, 4), normal(8, 101, 4)
-    with pytest.warns(UserWarning, match="reads as 8 samples of 256 features.*reduce='tokens'"):
-        jax.eval_shape(objectives.cka_loss, x, y)
+    for loss in (objectives.cka_loss, objectives.gram_loss, loss_of("row_cosine")):
+        with pytest.raises(ValueError, match="reduce='tokens'.*per_example.*'mean'.* 8 samples of 256 features"):
+            loss(x, x)
+    close(objectives.cka_loss(x, y, reduce="flatten"), expected_loss("cka", x, y))
     with pytest.raises(ValueError, match="drop any class token and resample one grid"):
         objectives.cka_loss(x, y, reduce="tokens")
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(objectives.cka_loss, x.reshape(8, -1), y.reshape(8, -1))
+    jax.eval_shape(objectives.cka_loss, x.reshape(8, -1), y.reshape(8, -1))
+    jax.eval_shape(objectives.cka_loss, x[:, :2], y[:, :2])  # There are as many samples as features.
 
 
 @pytest.mark.parametrize("name", ["cka", "gram_mse", slow("debiased_cka"), slow("procrustes_distance")])

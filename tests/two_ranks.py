@@ -23,6 +23,7 @@ def results(x, y, cut, rank=None):
     """The values and the model's gradients, for all rows, or for a rank's part of them."""
     torch.manual_seed(0)
     model = torch.nn.Linear(x.shape[1], 48)
+    total_rows = len(x)
     rows = np.s_[:] if rank is None else (np.s_[:cut], np.s_[cut:])[rank]
     x, y, weights = (torch.tensor(z[rows]) for z in (x, y, np.arange(len(x), dtype=np.float32) % 5))
     group = None if rank is None else distributed.group.WORLD
@@ -35,13 +36,16 @@ def results(x, y, cut, rank=None):
         found[name] = value.item(), model.weight.grad.clone()
 
     keep("nbs", copy.deepcopy(objectives.for_torch(objectives.nbs_loss, group=group))(wrapped(x), y))
+    # The first 300 rows are all huge. By its own rows alone, the rank that holds them would find none.
+    huge = y * torch.tensor(np.where(np.arange(total_rows) < 300, 50, 1)[rows, None]).float()
+    keep("outliers", objectives.for_torch(objectives.alignment_loss, group=group)([wrapped(x)], [huge]))
     if cut == 0:
         return found
     keep("own", objectives.for_torch(two_losses, group=group)(wrapped(x), y, weights))
     running = objectives.for_torch(objectives.running_loss, has_aux=True, group=group)
     state = objectives.running_init([model(x)], [y])
-    for inputs in (x.flip(1), x):
-        value, state = running(state, [wrapped(inputs)], [y])
+    for inputs, target in ((x.flip(1), huge), (x, y)):
+        value, state = running(state, [wrapped(inputs)], [target])
         keep("running", value)
     return found
 

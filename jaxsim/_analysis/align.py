@@ -8,6 +8,7 @@ from jaxsim._devices import Devices
 from jaxsim._engine import naming_the_memory_limit, on_devices
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.rows import Inputs, Reduce
 from jaxsim._limits import allowed_bytes, require_memory
@@ -45,7 +46,7 @@ def align(
             wide that its d x d matrices would not fit in memory.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> y = 3 * x[:, ::-1] + 5
@@ -53,8 +54,10 @@ def align(
     >>> np.allclose(turned, 3 * (x - x.mean(axis=0, keepdims=True)), atol=1e-4)
     True
     """
-    inputs = checked_inputs([one_layer(x, "x"), one_layer(y, "y")], mask, reduce, feature_axis)
+    sets = [one_layer(x, "x"), one_layer(y, "y")]
+    inputs = checked_inputs(sets, mask, reduce, feature_axis)
     require_memory_for_a_map(inputs, "align")
+    warn_if_outliers_dominate(sets, inputs)
     return _alignment(narrowed(inputs, remove_offsets=True))
 
 

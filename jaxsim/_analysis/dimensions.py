@@ -57,7 +57,7 @@ def participation_ratio(
         ValueError: If the layers or the mask do not agree in their samples, or an option is invalid.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> round(float(participation_ratio(np.eye(5))), 3)
     4.0
@@ -108,7 +108,7 @@ def effective_rank(
         NotImplementedError: Under a second derivative.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> effective_rank({"spread": np.eye(5), "collapsed": np.ones((5, 5))})
                effective_rank

@@ -22,6 +22,7 @@ from jaxsim._engine import (
     unsharded,
 )
 from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import layer_sets, one_layer
 from jaxsim._inputs.rows import Inputs, Reduce, x_and_y
 from jaxsim._limits import check_limit
@@ -81,14 +82,16 @@ def envelope(
             fit in memory.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> e = envelope(x, x[:, :4] ** 3)
     >>> int(e.rank_y), bool(e.lower <= e.tight_lower <= e.nbs <= e.tight_upper <= e.upper)
     (4, True)
     """
-    inputs = checked_inputs([one_layer(x, "x"), one_layer(y, "y")], mask, reduce, feature_axis)
+    sets = [one_layer(x, "x"), one_layer(y, "y")]
+    inputs = checked_inputs(sets, mask, reduce, feature_axis)
+    warn_if_outliers_dominate(sets, inputs)
     run = partial(_envelopes, options=CallOptions(single=True))
     return run(narrowed(inputs, remove_offsets=True, trace_first=run))
 
@@ -128,7 +131,7 @@ def discrepancy(
             fit in `memory_limit`.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> float(discrepancy([x, x[:, :6], x[:, :1]]).kendall_tau)
@@ -137,6 +140,7 @@ def discrepancy(
     sets = layer_sets(layer_axis, a=a, b=b)
     options = CallOptions(memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
+    warn_if_outliers_dominate(sets, inputs)
     run = partial(_envelopes, options=options)
     envelopes = run(narrowed(inputs, remove_offsets=True, trace_first=run))
 

@@ -14,6 +14,7 @@ from jaxsim._devices import Devices
 from jaxsim._engine import CallOptions, naming_the_memory_limit, score_sets, unsharded
 from jaxsim._inputs.arrays import as_array
 from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.offsets import warn_if_blurred
 from jaxsim._inputs.rows import Inputs, Reduce
@@ -66,7 +67,7 @@ class LinearMap:
             ValueError: If `x` has another number of features than the source had.
 
         Warns:
-            UserWarning: If `x` is a pandas table with the source's columns in another order.
+            JaxsimWarning: If `x` is a pandas table with the source's columns in another order.
         """
         columns = _column_names(x)
         if columns != self.source_columns and sorted(columns) == sorted(self.source_columns):
@@ -126,8 +127,8 @@ def fit_map(
         NotImplementedError: Under a derivative.
 
     Warns:
-        UserWarning: If a float64 layer lies so far from 0 that float32 blurs its rows. Subtract its mean first.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a float64 layer lies so far from 0 that float32 blurs its rows. Subtract its mean first.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> y = 3 * x[:, ::-1] + 5
@@ -145,11 +146,11 @@ def fit_map(
 
     if kind == "orthogonal":
         require_memory_for_a_map(inputs, "fit_map")
-        penalty = None
-    elif ridge == "auto":
-        penalty = score_sets(sets, inputs, best_ridge, CallOptions(single=True))
+    if kind == "ridge" and ridge == "auto":
+        penalty = score_sets(sets, inputs, best_ridge, CallOptions(single=True))  # It warns of outliers itself.
     else:
-        penalty = float(ridge)
+        penalty = float(ridge) if kind == "ridge" else None
+        warn_if_outliers_dominate(sets, inputs)
     warn_if_blurred(sets, inputs, "map")
     source_shape, target_shape = (layers.shapes[0] for layers in sets)
     is_flattened = reduce == "flatten" and len(source_shape) != 2

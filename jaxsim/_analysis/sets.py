@@ -55,8 +55,8 @@ def pairwise(
             fit in `memory_limit`.
 
     Warns:
-        UserWarning: If a layer does not suit the measure, as when it is too wide for its samples or has many ties.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a layer does not suit the measure, as when it is too wide for its samples or has many ties.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> pairwise({"input": x, "relu": np.maximum(x, 0)}, {"half": x[:, :4]})
@@ -108,9 +108,9 @@ def paired(
             samples, an option is invalid, or the work cannot fit in `memory_limit`.
 
     Warns:
-        UserWarning: If a layer does not suit the measure, as when it is too wide for its samples or has many ties.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
-        UserWarning: If partners go by position, but the order of a set is a guess, as for a dict with sorted keys.
+        JaxsimWarning: If a layer does not suit the measure, as when it is too wide for its samples or has many ties.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
+        JaxsimWarning: If partners go by position, but the order of a set is a guess, as for a dict with sorted keys.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> paired({"u": x, "v": x**2}, {"v": 3 * x**2, "u": -x}).values.round(4)
@@ -160,9 +160,9 @@ def adjacent(
             invalid, or the work cannot fit in `memory_limit`.
 
     Warns:
-        UserWarning: If a layer does not suit the measure, as when it is too wide for its samples or has many ties.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
-        UserWarning: If the order of the layers is a guess, as for a dict with sorted keys.
+        JaxsimWarning: If a layer does not suit the measure, as when it is too wide for its samples or has many ties.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
+        JaxsimWarning: If the order of the layers is a guess, as for a dict with sorted keys.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> adjacent([x, 2 * x, np.tanh(x)]).names

@@ -60,12 +60,11 @@ def collect(
         ValueError: If there are no batches, or no samples are kept; if the layers' names, or the shape of a sample,
             differ from the first batch; if the layers of a batch differ in their number of rows, or do not fit the
             mask; or if `directory` holds files that `collect` did not write, and either no earlier collection or a
-            file that would be overwritten.
+            file that would be overwritten. It is also raised for an additive attention mask, or lengths as a mask.
 
     Warns:
-        UserWarning: If the first batch holds one sample and its result seems to have lost the axis of samples; if a
-            layer of floats has the very shape of a mask of positions, and so may be pooled already; or if the mask
-            seems to be an additive attention mask.
+        JaxsimWarning: If the first batch holds one sample and its result seems to have lost the axis of samples; or if
+            a layer of floats has the very shape of a mask of positions, and so may be pooled already.
 
     >>> batches = [(np.ones((3, 2)), ["cat", "dog", "cat"]), (np.ones((1, 2)), ["horse"])]
     >>> layers, labels = collect(batches, lambda batch: {"doubled": 2 * batch[0]}, lambda batch: batch[1])

@@ -49,8 +49,8 @@ def equinox(
             output of a chosen submodule.
 
     Warns:
-        UserWarning: If a chosen submodule is left out, because it runs under a transformation inside the model, is not
-            called, or returns no array; or if, without `output_part`, one returns several arrays of activations or
+        JaxsimWarning: If a chosen submodule is left out, because it runs under a transformation inside the model, is
+            not called, or returns no array; or if, without `output_part`, one returns several arrays of activations or
             only integers.
 
     >>> import equinox as eqx

@@ -63,7 +63,7 @@ def linen(
             output of a chosen submodule.
 
     Warns:
-        UserWarning: If a chosen submodule is left out, because its output cannot leave a transformation inside the
+        JaxsimWarning: If a chosen submodule is left out, because its output cannot leave a transformation inside the
             model, or it returns no array; if, without `output_part`, one returns several arrays of activations or only
             integers; if a layer's first axis is not the batch; or if it is unclear whether a `vmap` inside the model
             is over the samples.

@@ -65,7 +65,7 @@ def nnx(
             output of a chosen submodule.
 
     Warns:
-        UserWarning: If dropout or batch statistics are in train mode, unless the capture is under `jit`, `grad` or
+        JaxsimWarning: If dropout or batch statistics are in train mode, unless the capture is under `jit`, `grad` or
             another transformation; if a chosen submodule is left out, because its output cannot leave a transformation
             inside the model, it is not called, or it returns no array; if, without `output_part`, one returns several
             arrays of activations or only integers; if a layer's first axis is not the batch; if it is unclear whether

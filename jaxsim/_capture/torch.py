@@ -62,8 +62,8 @@ def torch(
             output of a chosen submodule.
 
     Warns:
-        UserWarning: If dropout or batch statistics are in train mode; if a chosen submodule is left out, because it is
-            TorchScript, is not called, or returns no array; if, without `output_part`, one returns several arrays of
+        JaxsimWarning: If dropout or batch statistics are in train mode; if a chosen submodule is left out, because it
+            is TorchScript, is not called, or returns no array; if, without `output_part`, one returns several arrays of
             activations or only integers; if a layer's first axis is not the batch; or if `layers` picks among the
             names of a shared module whose order of calls has to be guessed.
     """
@@ -114,7 +114,7 @@ def hooks(
             if `output_part` does not fit the output of one. On exit, if the mapping is empty.
 
     Warns:
-        UserWarning: If a chosen submodule with trainable parameters ran without autograd, as under reentrant gradient
+        JaxsimWarning: If a chosen submodule with trainable parameters ran without autograd, as under reentrant gradient
             checkpointing; if one is left out, because it is TorchScript, is not called, or returns no array; if,
             without `output_part`, one returns several arrays of activations or only integers; if a layer's first axis
             is not the batch; or if `layers` picks among the names of a shared module whose order of calls has to be

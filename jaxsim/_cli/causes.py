@@ -48,7 +48,7 @@ def cause(count: int, is_finite: bool, is_constant: bool, measure: BaseMeasure) 
 
 def cause_in_array(x: Any, row_options: dict[str, Any], measure: BaseMeasure) -> str | None:
     """Return why this layer has no score, or None if the fault is its partners'."""
-    rows = gather_inputs([one_layer(x, "x")], **row_options).reduced()
+    rows = gather_inputs([one_layer(x, "x")], **row_options, sees_lengths=False).reduced()
     layer = rows.sides[0][0][0]
     counted = np.asarray(layer if rows.mask is None else layer[rows.mask])
     usual_cause = cause(len(counted), bool(np.isfinite(counted).all()), bool((counted == counted[:1]).all()), measure)

@@ -163,6 +163,8 @@ def _warning_printer() -> Callable[..., None]:
 
     def show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
         text = str(message)
+        if "jaxsim.outliers" in text:
+            text += " For this command, save that mask with np.save, and give its file to --mask."
         if text not in printed:
             print(f"jaxsim: warning: {text}", file=sys.stderr)
             printed.add(text)

@@ -20,6 +20,8 @@ from jaxsim._measures.adapters import UserCovariance, UserMeasure
 
 Axes = tuple[Hashable, ...]
 
+_WHOLE = PartitionSpec()
+
 
 def on_devices(
     f: Callable[..., Any], inputs: Inputs, axis_name: Hashable | None, *shared: Any, mapped: bool = False
@@ -68,8 +70,8 @@ def _specs(inputs: Inputs, shared: tuple, sample_axes: Axes) -> tuple[Inputs, An
         (layers_first if layer_axis == 0 else samples_first,) * len(side)
         for side, layer_axis in zip(inputs.sides, inputs.axes, strict=True)
     )
-    mask, weights = jax.tree.map(lambda _: samples_first, (inputs.mask, inputs.weights))
-    return replace(inputs, sides=sides, mask=mask, weights=weights), jax.tree.map(lambda _: PartitionSpec(), shared)
+    input_specs = replace(jax.tree.map(lambda _: samples_first, inputs), sides=sides)
+    return input_specs, jax.tree.map(lambda _: PartitionSpec(), shared)
 
 
 def _sample_axes(inputs: Inputs, mesh: Any, auto_axes: Axes) -> Axes:
@@ -133,17 +135,31 @@ def _gathered(rows: Inputs, devices: Devices) -> Inputs:
     return replace(rows, sides=sides, mask=jax.tree.map(devices.gather, rows.mask))
 
 
-def unsharded(f: Callable[..., Any], *arguments: Any) -> Any:
-    """Run `f(*arguments)` with the compiler free to place the work, for code that knows nothing of meshes."""
+def unsharded(f: Callable[..., Any], *arguments: Any, out_sharding: Any = _WHOLE) -> Any:
+    """Run `f(*arguments)` with the compiler free to place the work, for code that knows nothing of meshes.
+
+    On Explicit axes the result is sharded as `out_sharding` says, which by default makes it whole on every device.
+    """
     mesh = mesh_of(arguments)
     if mesh is None or not mesh.explicit_axes:
         return f(*arguments)
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=PartitionSpec())
+        automatic = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=out_sharding)
         if mesh.manual_axes:
             # The derivative of the caller's `shard_map` cannot save arrays of another mesh type, so none are saved.
             automatic = jax.checkpoint(automatic, prevent_cse=False)
         return automatic(*arguments)
+
+
+def row_spec(inputs: Inputs) -> PartitionSpec:
+    """Return how Explicit mesh axes shard the first layer's rows, so that a result for them need not be gathered."""
+    spec = list(jax.typeof(inputs.sides[0][0]).sharding.spec)
+    if inputs.axes[0] is not None:
+        del spec[inputs.axes[0]]
+    if inputs.layout.reduce != "tokens":
+        return PartitionSpec(spec[0])
+    feature_axes = inputs.layout.feature_axes(len(spec))
+    return PartitionSpec(*(names for axis, names in enumerate(spec) if axis not in feature_axes))
 
 
 def replicated(tree: Any) -> Any:

@@ -49,7 +49,8 @@ def nbs(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(nbs(x, x[:, :4])), 3)
@@ -97,7 +98,8 @@ def shape_distance(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(shape_distance(x, 5 * x[:, ::-1])), 3)
@@ -145,7 +147,8 @@ def procrustes_distance(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(procrustes_distance(x, x[:, :4])), 3)

@@ -51,7 +51,7 @@ def cca(
         NotImplementedError: Under a second derivative.
 
     Warns:
-        UserWarning: If a side has at least n − 1 features, so that at full rank the score is 1, or nearly, for any
+        JaxsimWarning: If a side has at least n − 1 features, so that at full rank the score is 1, or nearly, for any
             data. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -101,7 +101,7 @@ def svcca(
         NotImplementedError: Under a second derivative.
 
     Warns:
-        UserWarning: If a side has at least n − 1 features, so that at full rank the score is 1, or nearly, for any
+        JaxsimWarning: If a side has at least n − 1 features, so that at full rank the score is 1, or nearly, for any
             data. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -144,7 +144,7 @@ def pwcca(
         NotImplementedError: Under any derivative.
 
     Warns:
-        UserWarning: If a side has at least n − 1 features, so that at full rank the score is 1, or nearly, for any
+        JaxsimWarning: If a side has at least n − 1 features, so that at full rank the score is 1, or nearly, for any
             data. If the two widths add up to more than the n samples, which makes several correlations equal to 1. If
             equal correlations leave the weights to rounding, which can be seen only outside `jit`. If an input looks
             like a mistake, such as a symmetric matrix in place of features.
@@ -188,7 +188,7 @@ def linear_r2(
         NotImplementedError: Under a second derivative.
 
     Warns:
-        UserWarning: If `x` has at least n − 1 features, so that at full rank the score is 1, or nearly, for any data.
+        JaxsimWarning: If `x` has at least n − 1 features, so that at full rank the score is 1, or nearly, for any data.
             If an input looks like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -240,7 +240,7 @@ def ridge_cca(
         NotImplementedError: Under a second derivative.
 
     Warns:
-        UserWarning: If `ridge` is 0 and a side has at least n − 1 features, so that at full rank the score is 1, or
+        JaxsimWarning: If `ridge` is 0 and a side has at least n − 1 features, so that at full rank the score is 1, or
             nearly, for any data. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -290,7 +290,8 @@ def gulp(
         NotImplementedError: Under a second derivative.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(gulp(x, x[:, :4])), 2)

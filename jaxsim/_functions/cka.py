@@ -45,7 +45,8 @@ def cka(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(cka(x, x[:, :4])), 3)
@@ -84,7 +85,8 @@ def cka_chance(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(cka_chance(x[:10], x[:10])), 3)
@@ -124,7 +126,8 @@ def debiased_cka(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(debiased_cka(x[:, 4:], x[:, :4])), 3)
@@ -176,7 +179,8 @@ def sketched_cka(
         NotImplementedError: Under any derivative.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(1000, 300)) / np.arange(1, 301)
     >>> round(float(sketched_cka(x, x[:, 1:], width=64)), 3), round(float(jaxsim.cka(x, x[:, 1:])), 3)
@@ -216,7 +220,8 @@ def sqrt_cka(
         NotImplementedError: Under a second derivative.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(sqrt_cka(x, x[:, :4])), 3)
@@ -263,7 +268,8 @@ def rbf_cka(
             invalid, or if the work needs too much memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> round(float(rbf_cka(x, x**2, bandwidth=0.5)), 3)
@@ -305,7 +311,8 @@ def distance_correlation(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 1))
     >>> round(float(distance_correlation(x, x**2)), 2), round(float(jaxsim.cka(x, x**2)), 2)

@@ -39,7 +39,8 @@ def unit_matching(
             memory.
 
     Warns:
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 2))
     >>> rotated = x @ np.array([[1, 1], [-1, 1]])

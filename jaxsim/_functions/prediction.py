@@ -10,6 +10,7 @@ from jaxsim._engine import CallOptions, score_pair, scores
 from jaxsim._inputs.arrays import AnyArray, is_traced
 from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.groups import as_groups
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.labels import Labels, as_labels
 from jaxsim._inputs.layers import one_or_many
 from jaxsim._inputs.rows import Inputs, Reduce
@@ -64,8 +65,9 @@ def heldout_r2(
         NotImplementedError: Under a derivative.
 
     Warns:
-        UserWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
-        UserWarning: If an input looks like a mistake, such as a symmetric matrix in place of features.
+        JaxsimWarning: If there are no `groups`, but neighbouring rows resemble each other on both sides.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
+            like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 300))
     >>> round(float(heldout_r2(x[:, :8], x[:, :4])), 3), round(float(heldout_r2(x[:, 4:], x[:, :4])), 2)
@@ -122,7 +124,7 @@ def probe_accuracy(
         NotImplementedError: Under a derivative.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> probe_accuracy({"all": x, "rest": x[:, 1:]}, x[:, 0] > 0).values.round(1)
@@ -132,6 +134,7 @@ def probe_accuracy(
     inputs = checked_inputs([layers], mask, reduce, feature_axis)
     measure = ProbeAccuracy(ridge).with_groups(as_groups(groups, layers, inputs), inputs)
     one_hot = _one_hot_layer(as_labels(labels, num_classes, layers, inputs), inputs)
+    warn_if_outliers_dominate([layers], inputs)
     inputs = narrowed(inputs, remove_offsets=True)
     inputs = replace(inputs, sides=(*inputs.sides, (one_hot,)), axes=(*inputs.axes, None))
     accuracies = scores(inputs, measure, CallOptions(memory_limit=check_limit(memory_limit)))[:, 0]

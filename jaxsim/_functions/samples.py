@@ -41,7 +41,7 @@ def gram_mse(
             memory.
 
     Warns:
-        UserWarning: If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
+        JaxsimWarning: If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
             between its rows. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -81,7 +81,7 @@ def row_cosine(
             needs too much memory.
 
     Warns:
-        UserWarning: If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
+        JaxsimWarning: If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
             between its rows. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -130,7 +130,7 @@ def mutual_knn(
         NotImplementedError: Under any derivative.
 
     Warns:
-        UserWarning: If over a tenth of a side's samples have a tie for their last neighbour, which can be seen only
+        JaxsimWarning: If over a tenth of a side's samples have a tie for their last neighbour, which can be seen only
             outside `jit`. If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
             between its rows. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
@@ -180,7 +180,7 @@ def jaccard_knn(
         NotImplementedError: Under any derivative.
 
     Warns:
-        UserWarning: If over a tenth of a side's samples have a tie for their last neighbour, which can be seen only
+        JaxsimWarning: If over a tenth of a side's samples have a tie for their last neighbour, which can be seen only
             outside `jit`. If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
             between its rows. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
@@ -232,7 +232,7 @@ def cknna(
         NotImplementedError: Under any derivative.
 
     Warns:
-        UserWarning: If over a tenth of a side's samples have a tie for their last neighbour, which can be seen only
+        JaxsimWarning: If over a tenth of a side's samples have a tie for their last neighbour, which can be seen only
             outside `jit`. If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
             between its rows. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
@@ -287,7 +287,7 @@ def rsa(
         NotImplementedError: Under any derivative, if `compare` is "spearman".
 
     Warns:
-        UserWarning: If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
+        JaxsimWarning: If a NumPy input lies so far from 0 that float32 keeps under three digits of the differences
             between its rows. If an input looks like a mistake, such as a symmetric matrix in place of features.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))

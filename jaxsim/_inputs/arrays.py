@@ -12,7 +12,6 @@ from jax.experimental import multihost_utils
 
 from jaxsim._hardware import is_committed
 from jaxsim._inputs.tensors import as_plain_tensor, borrowed, can_stay_on_its_card, is_torch_tensor
-from jaxsim._warn import warn
 
 AnyArray = jax.Array | np.ndarray
 
@@ -148,25 +147,28 @@ def colocate(tree: Any) -> Any:
 
 
 def as_mask(mask: Any) -> AnyArray | None:
-    """Return a boolean array that is True where `mask` is above 0. Warn if `mask` looks like something else."""
+    """Return a boolean array that is True where `mask` is above 0. Refuse values that show it to be something else."""
     if mask is None:
         return None
     mask = as_array(mask, "mask")
-    # A mask on a device is read only if it holds floats, as additive attention masks do.
-    readable = isinstance(mask, np.ndarray) or (
-        jnp.issubdtype(mask.dtype, jnp.floating) and not is_traced(mask) and mask.is_fully_addressable
-    )
-    if readable:
-        values = np.asarray(mask)
-        if values.min() < 0 and values.max() == 0:
-            warn("mask counts where it is above 0, so nothing counts. For an additive attention mask, pass mask == 0.")
-        # With two axes, such integers are more likely the ids of packed sequences, which do mark the padding by 0.
-        if values.dtype.kind in "iu" and values.ndim == 1 and len(np.unique(values[values > 0])) > 1:
-            warn(
-                "mask holds integers that look like lengths or indices, but every entry above 0 counts alike. For the "
-                "lengths of sequences, pass np.arange(positions) < lengths[:, None]. Otherwise pass booleans."
-            )
-    return mask if mask.dtype == bool else mask > 0
+    if mask.dtype == bool:
+        return mask
+    if not is_traced(mask) and getattr(mask, "is_fully_addressable", True):
+        _require_mask_values(np.asarray(mask))
+    return mask > 0
+
+
+def _require_mask_values(values: np.ndarray) -> None:
+    if values.min() < 0 and values.max() == 0:
+        raise ValueError(
+            "mask counts where it is above 0, so nothing would count. For an additive attention mask, pass mask == 0."
+        )
+    # With two axes, such integers are more likely the ids of packed sequences, which do mark the padding by 0.
+    if values.dtype.kind in "iu" and values.ndim == 1 and len(np.unique(values[values > 0])) > 1:
+        raise ValueError(
+            "mask holds integers that look like lengths or indices. For the lengths of sequences, pass "
+            "np.arange(positions) < lengths[:, None]. If every entry above 0 is to count, pass mask > 0."
+        )
 
 
 def compute_dtype(*arrays: AnyArray) -> np.dtype:
@@ -187,6 +189,13 @@ def loses_digits(x: AnyArray) -> bool:
 def is_traced(*trees: Any) -> bool:
     """Return whether any leaf of the pytrees is a tracer."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_on_the_host(x: Any) -> bool:
+    """Return whether `x` is in the host's memory. Reading any other array would wait for its device."""
+    if isinstance(x, np.ndarray):
+        return True
+    return isinstance(x, jax.Array) and not is_traced(x) and [device.platform for device in x.devices()] == ["cpu"]
 
 
 def is_vmapped(x: Any) -> bool:

@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxsim._hardware import hardware_of
 from jaxsim._inputs.arrays import AnyArray, as_mask, colocate, loses_digits
-from jaxsim._inputs.layers import Layers, indexes_of
-from jaxsim._inputs.mistakes import warn_if_indexes_differ, warn_if_many_lengths
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
+from jaxsim._inputs.layers import Layers, indexes_of, require_one_order
+from jaxsim._inputs.mistakes import warn_if_many_lengths
 from jaxsim._inputs.offsets import without_offsets
 from jaxsim._inputs.rows import Inputs, Layout, Shape
 from jaxsim._warn import warn
@@ -26,7 +27,7 @@ def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int
     """Check the layers against each other and the options, and collect their arrays."""
     layout = Layout(reduce, feature_axis)
     pandas_indexes = [index for layers in sets for index in layers.indexes]
-    warn_if_indexes_differ([*pandas_indexes, *indexes_of({"mask": mask})])
+    require_one_order([*pandas_indexes, *indexes_of({"mask": mask})])
     mask = _checked_mask(sets, as_mask(mask), layout)
     sides, mask = colocate((tuple(layers.arrays for layers in sets), mask))
     axes = tuple(layers.axis for layers in sets)
@@ -55,9 +56,17 @@ def narrowed(inputs: Inputs, *, remove_offsets: bool, trace_first: Callable[[Inp
     return replace(inputs, sides=sides)
 
 
-def gather_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int, *, shift: bool = True) -> Inputs:
-    """Check and narrow the layers in one step. With `shift`, their offsets are removed."""
-    return narrowed(checked_inputs(sets, mask, reduce, feature_axis), remove_offsets=shift)
+def gather_inputs(
+    sets: list[Layers], mask: Any, reduce: str, feature_axis: int, *, shift: bool = True, sees_lengths: bool = True
+) -> Inputs:
+    """Check and narrow the layers in one step. With `shift`, their offsets are removed.
+
+    `sees_lengths` says whether huge rows can decide the caller's result. They can always decide a mean of positions.
+    """
+    inputs = checked_inputs(sets, mask, reduce, feature_axis)
+    if sees_lengths or reduce == "mean":
+        warn_if_outliers_dominate(sets, inputs)
+    return narrowed(inputs, remove_offsets=shift)
 
 
 def _checked_mask(sets: list[Layers], mask: AnyArray | None, layout: Layout) -> AnyArray | None:

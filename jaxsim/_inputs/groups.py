@@ -12,8 +12,7 @@ from jaxtyping import Int
 from jaxsim._inputs.arrays import AnyArray, is_traced, to_numpy
 from jaxsim._inputs.dependence import warn_if_rows_are_dependent
 from jaxsim._inputs.labels import is_missing, unmasked_rows
-from jaxsim._inputs.layers import Layers, indexes_of
-from jaxsim._inputs.mistakes import warn_if_indexes_differ
+from jaxsim._inputs.layers import Layers, indexes_of, require_one_order
 from jaxsim._inputs.rows import Inputs, Layout
 from jaxsim._limits import allowed_bytes, require_memory
 
@@ -85,7 +84,7 @@ def as_groups(groups: Any, layers: Layers, inputs: Inputs) -> Groups | None:
         raise TypeError(
             "groups decides the shapes of the work, so it cannot be traced. Under jit, close over a NumPy array."
         )
-    warn_if_indexes_differ([*layers.indexes, *indexes_of({"groups": groups})])
+    require_one_order([*layers.indexes, *indexes_of({"groups": groups})])
     ids = to_numpy(groups)
     shape = inputs.layout.samples(layers.shapes[0])
     rows = math.prod(shape)

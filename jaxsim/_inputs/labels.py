@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.arrays import is_traced, to_numpy
-from jaxsim._inputs.layers import Layers, indexes_of
-from jaxsim._inputs.mistakes import warn_if_indexes_differ
+from jaxsim._inputs.layers import Layers, indexes_of, require_one_order
 from jaxsim._inputs.rows import Inputs
 
 # These are NumPy's codes for signed and unsigned integers, booleans, Unicode, bytes, objects and variable-width text.
@@ -38,7 +37,7 @@ def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inpu
     """
     if num_classes is not None and not (is_integer(num_classes) and num_classes >= 2):
         raise ValueError(f"num_classes must be an integer of at least 2, but is {num_classes!r}.")
-    warn_if_indexes_differ([*layers.indexes, *indexes_of({"labels": labels})])
+    require_one_order([*layers.indexes, *indexes_of({"labels": labels})])
     traced = is_traced(labels)
     labels = jnp.asarray(labels) if traced else to_numpy(labels)
     shape = inputs.layout.samples(layers.shapes[0])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -101,6 +102,21 @@ def one_or_many(x: Any, name: str, layer_axis: int | None) -> tuple[Layers, bool
 def indexes_of(named: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
     """Return the name and the index of each pandas object in `named`."""
     return tuple((name, x.index) for name, x in named.items() if hasattr(x, "iloc"))
+
+
+def require_one_order(indexes: Sequence[tuple[str, Any]]) -> None:
+    """Raise a ValueError if two pandas objects have the same index in different orders.
+
+    `indexes` holds the description and the index of each pandas object among the arguments.
+    """
+    for (first_name, first_index), (name, index) in combinations(indexes, 2):
+        if index.nlevels != first_index.nlevels or index.equals(first_index):
+            continue
+        if index.isin(first_index).all() and first_index.isin(index).all():
+            raise ValueError(
+                f"{first_name} and {name} have the same index in different orders, but rows are matched by position. "
+                "Give them one order with .loc[index]. If they are in order already, pass .to_numpy()."
+            )
 
 
 def is_layer_set(x: Any) -> bool:

@@ -9,25 +9,36 @@ import jax
 from jaxsim._inputs.tensors import borrowed, can_stay_on_its_card
 from jaxsim._warn import warn
 
+_DETACHES = (
+    "got a PyTorch tensor that requires grad, but it computes in JAX, so no gradient would reach that tensor. To train "
+    "it, give jaxsim.objectives.for_torch the loss, or a function that holds all its steps. Otherwise detach the tensor"
+)
+
 
 def is_tensor(x: Any) -> bool:
     """Return whether `x` is a PyTorch tensor, without importing PyTorch."""
     return hasattr(x, "requires_grad")
 
 
-def warn_if_detaching(*inputs: Any, what: str = "This loss") -> None:
-    """Warn if a tensor among the `inputs` of a JAX function requires grad, since PyTorch's gradients cannot pass it.
+def refuse_detaching(*inputs: Any) -> None:
+    """Raise a TypeError if a loss would cut a tensor off from PyTorch's gradients, while those are enabled."""
+    if _requires_grad(inputs):
+        import torch
 
-    `what` names the function in the warning.
-    """
+        if torch.is_grad_enabled():
+            raise TypeError(f"This loss {_DETACHES}, or use torch.no_grad().")
+
+
+def warn_if_detaching(x: Any, what: str) -> None:
+    """Warn if the function that `what` names cuts a tensor in `x` off from PyTorch's gradients."""
+    if _requires_grad(x):
+        warn(f"{what} {_DETACHES}.")
+
+
+def _requires_grad(node: Any) -> bool:
     leaves = []
-    map_leaves(leaves.append, inputs)
-    if any(is_tensor(x) and x.requires_grad for x in leaves):
-        warn(
-            f"{what} got a PyTorch tensor that requires grad, but it computes in JAX, so no gradient will reach that "
-            "tensor. To train it, give jaxsim.objectives.for_torch the loss, or a function that holds all its steps; "
-            "otherwise detach the tensor."
-        )
+    map_leaves(leaves.append, node)
+    return any(is_tensor(x) and x.requires_grad for x in leaves)
 
 
 def map_leaves(f: Callable[[Any], Any], node: Any) -> Any:

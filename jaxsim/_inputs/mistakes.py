@@ -1,14 +1,13 @@
 """Warns where valid inputs show that the call will not do what the user meant."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxsim._inputs.arrays import is_traced
+from jaxsim._inputs.arrays import is_on_the_host, is_traced
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs
 from jaxsim._warn import warn
@@ -32,23 +31,6 @@ TIED_NEIGHBOURS = (
 _lengths_seen: dict[Hashable, set[Hashable]] = defaultdict(set)
 
 
-def warn_if_indexes_differ(indexes: Sequence[tuple[str, Any]]) -> None:
-    """Warn if two pandas objects have the same index in different orders.
-
-    `indexes` holds the description and the index of each pandas object among the arguments.
-    """
-    for name, index in indexes[1:]:
-        first_name, first_index = indexes[0]
-        if index.nlevels != first_index.nlevels or index.equals(first_index):
-            continue
-        if index.isin(first_index).all() and first_index.isin(index).all():
-            warn(
-                f"{first_name} and {name} have the same index in different orders, but rows are matched by position. "
-                "Give them one order with .loc[index]. If they are in order already, pass .to_numpy()."
-            )
-            return
-
-
 def warn_if_square_matrices(sets: list[Layers]) -> None:
     """Warn of a symmetric layer, which most likely holds the distances or the inner products of its samples."""
     for layers in sets:
@@ -57,19 +39,12 @@ def warn_if_square_matrices(sets: list[Layers]) -> None:
         for i, x in enumerate(layers.arrays):
             shape = x.shape
             is_square = len(shape) == 2 and shape[0] == shape[1]
-            if is_square and shape[0] >= _SMALLEST_MATRIX and _is_on_the_host(x) and _looks_symmetric(x):
+            if is_square and shape[0] >= _SMALLEST_MATRIX and is_on_the_host(x) and _looks_symmetric(x):
                 warn(
                     f"{layers.describe(i)} is a symmetric {len(x):,} x {len(x):,} matrix, but its columns are read as "
                     "features. To compare distance matrices, use jaxsim.gram.rsa, and for kernels, jaxsim.gram.cka."
                 )
                 return
-
-
-def _is_on_the_host(x: Any) -> bool:
-    """Return whether `x` is in the host's memory. Reading any other array would wait for its device."""
-    if isinstance(x, np.ndarray):
-        return True
-    return isinstance(x, jax.Array) and not is_traced(x) and [device.platform for device in x.devices()] == ["cpu"]
 
 
 def _looks_symmetric(x: Any) -> bool:

@@ -111,8 +111,7 @@ def _narrow(x: np.ndarray, axis: int | None, inputs: Inputs) -> tuple[AnyArray, 
 def _offset_shape(stack_shape: tuple[int, ...], inputs: Inputs) -> list[int]:
     """Return the shape in which one vector for each layer broadcasts against a stack of (layers, samples, ...)."""
     ndim = len(stack_shape)
-    layout = inputs.layout
-    feature_axes = range(2, ndim) if layout.reduce == "flatten" else [1 + layout.feature_axis % (ndim - 1)]
+    feature_axes = [1 + axis for axis in inputs.layout.feature_axes(ndim - 1)]
     shape = [stack_shape[0], 1]
     for axis in range(2, ndim):
         shape.append(stack_shape[axis] if axis in feature_axes else 1)

@@ -64,11 +64,14 @@ def layer_pairs(a: Layers, b: Layers, pairs: Any) -> list[tuple[int, int]]:
 
 
 def spread_evenly(a: Sequence[str], b: Sequence[str]) -> list[tuple[int, int]]:
-    """Return the default pairs of two sets with these names. They are evenly spaced, and end with the last layers."""
+    """Return the default pairs of two sets with these names.
+
+    Sets with the same names meet by name. Otherwise the pairs are evenly spaced, and end with the last layers.
+    """
+    if set(a) == set(b):
+        return [(i, b.index(name)) for i, name in enumerate(a)]
     warn_if_guessed(a)
     warn_if_guessed(b)
-    if a != b and set(a) == set(b):
-        warn("The two sets have the same names in another order, and meet by position. Pass pairs= to go by name.")
     count = min(len(a), len(b))
     if count == 1:
         return [(len(a) - 1, len(b) - 1)]

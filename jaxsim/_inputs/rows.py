@@ -49,6 +49,12 @@ class Layout:
         """Return the sizes of the axes that are neither samples nor features."""
         return tuple(size for i, size in enumerate(shape) if i not in (0, self.feature_axis % len(shape)))
 
+    def feature_axes(self, ndim: int) -> Shape:
+        """Return the axes of a layer that hold a row's features. Under "flatten", those are all but the first."""
+        if self.reduce == "flatten" or ndim == 1:
+            return tuple(range(1, ndim))
+        return (self.feature_axis % ndim,)
+
     def width(self, shape: Shape) -> int:
         """Return the number of features that a layer of this shape has once it is reduced."""
         if self.reduce == "flatten" or len(shape) == 1:
@@ -84,6 +90,9 @@ class Inputs:
     hardware: Hardware = field(metadata={"static": True})
     weights: Any = None
     """One weight for each sample or, under "tokens", for each position. Only losses and streams take them."""
+    position_masks: dict[int, Any] | None = None
+    """Under "mean", one mask cannot leave the outliers out of layers with different numbers of positions. Then this
+    holds a mask of (sequences, positions) for each such number, and `mask` is for whole samples."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -169,6 +178,8 @@ class Inputs:
     ) -> Real[Array, "layers samples features"]:
         if self.layout.reduce == "tokens" or x.shape[2] == 1:
             return x.reshape(x.shape[0], -1, x.shape[3])
+        if self.position_masks is not None:
+            mask = self.position_masks[x.shape[2]]
         if mask is not None:
             mask = jnp.broadcast_to(mask, x.shape[1:3])
         if self.layout.reduce != "mean":

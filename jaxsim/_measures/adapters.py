@@ -1,5 +1,6 @@
 """Fits users' measures and functions to the engine, so that their code sees no batch axis, scale or padding."""
 
+import inspect
 import math
 from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import contextmanager
@@ -181,6 +182,15 @@ class UserRows(UserMeasure):
     """The adapter of a `RowMeasure` or a function. The core is the score, in the dtype that the user gave it."""
 
     min_rows = 1
+
+    @property
+    def takes_mask(self) -> bool:
+        """Whether the user's code can be given a mask. A function need not have that argument."""
+        instance = self.structure.unflatten(self.arrays)
+        if not isinstance(instance, FunctionMeasure):
+            return True
+        parameters = inspect.signature(instance.function).parameters.values()
+        return any(parameter.name == "mask" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
     @property
     def has_prepare(self) -> bool:

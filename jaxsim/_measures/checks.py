@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.groups import Groups, groups_or_warning
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.mistakes import warn_if_square_matrices
 from jaxsim._inputs.offsets import warn_if_blurred
@@ -40,6 +41,7 @@ def checked_measure(
     halves: bool = False,
     groups: Groups | None = None,
     adds_mask: bool = False,
+    keeps_outliers: bool = True,
 ) -> M:
     """Refuse or warn of layers that do not suit the measure, and return the measure ready to run.
 
@@ -53,6 +55,7 @@ def checked_measure(
         halves: Whether each score sees only half of the samples.
         groups: The groups of a statistic, which a held-out measure leaves out too.
         adds_mask: Whether each score will get a mask, even if the call has none.
+        keeps_outliers: Whether huge rows will count, as they do everywhere but in the losses that leave them out.
     """
     if isinstance(measure, RowCosine):
         _require_equal_widths(measure, described(sets, inputs), pairs)
@@ -61,6 +64,8 @@ def checked_measure(
         warn_if_saturated(measure, described(sets, inputs), samples // 2 if halves else samples, halves, pairs)
     if not isinstance(measure, UserRows):  # A user's code may well take a matrix of distances.
         warn_if_square_matrices(sets)
+    if keeps_outliers:
+        warn_if_outliers_decide(measure, sets, inputs)
     if not measure.centred:
         warn_if_blurred(sets, inputs, measure.name)
     if isinstance(measure, UserMeasure):
@@ -72,6 +77,12 @@ def checked_measure(
     if isinstance(measure, HeldOutFit):
         return measure.with_groups(groups or groups_or_warning(measure.groups, sets, inputs), inputs)
     return measure
+
+
+def warn_if_outliers_decide(measure: BaseMeasure, sets: list[Layers], inputs: Inputs) -> None:
+    """Warn of huge rows, unless the measure sees only their directions. They can always decide a mean of positions."""
+    if "row scale" not in measure.invariances or inputs.layout.reduce == "mean":
+        warn_if_outliers_dominate(sets, inputs)
 
 
 def ready_for_moments(measure: M, widths: Sequence[Sequence[int]], pairs: Pairs, dtype: np.dtype) -> M:

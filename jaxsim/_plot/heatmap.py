@@ -72,7 +72,7 @@ def heatmap(
         ModuleNotFoundError: If matplotlib is not installed.
 
     Warns:
-        UserWarning: If the layers came with their names sorted, so that their true order is unknown.
+        JaxsimWarning: If the layers came with their names sorted, so that their true order is unknown.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> heatmap(jaxsim.pairwise([x, x**2])).figure.savefig(tmp_path / "cka.png")

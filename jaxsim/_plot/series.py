@@ -85,7 +85,7 @@ def series(
         ModuleNotFoundError: If matplotlib is not installed.
 
     Warns:
-        UserWarning: If scores are drawn against depth, and the layers came with their names sorted, so that their
+        JaxsimWarning: If scores are drawn against depth, and the layers came with their names sorted, so that their
             true order is unknown; or if `error` is a series of another measure.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))

@@ -31,15 +31,20 @@ class Batch(NamedTuple):
     offsets: list[Float[AnyArray, "2 columns"]]
 
     @staticmethod
-    def of(sets: list[Layers], mask: Any, sample_weight: Any, reduce: str, feature_axis: int) -> "Batch":
-        """Check the layers, the mask and the weights against each other, and narrow them. The sets may have no rows."""
-        sets, mask, sample_weight = never_empty(sets, mask, sample_weight, feature_axis)
-        inputs = checked_inputs(sets, mask, reduce, feature_axis)
-        inputs = with_weights(inputs, sample_weight, keep_size=True)
-        if inputs.weights is not None:
-            inputs = replace(inputs, mask=unsharded(without_zero_weights, inputs.mask, inputs.weights))
+    def of(inputs: Inputs) -> "Batch":
+        """Narrow the result of `batch_inputs`."""
         inputs, offsets_by_array = without_offsets(inputs)
         return Batch(inputs, _joined_offsets(offsets_by_array, inputs.widths))
+
+
+def batch_inputs(sets: list[Layers], mask: Any, sample_weight: Any, reduce: str, feature_axis: int) -> Inputs:
+    """Check the layers, the mask and the weights of a `Batch` against each other. The sets may have no rows."""
+    sets, mask, sample_weight = never_empty(sets, mask, sample_weight, feature_axis)
+    inputs = checked_inputs(sets, mask, reduce, feature_axis)
+    inputs = with_weights(inputs, sample_weight, keep_size=True)
+    if inputs.weights is None:
+        return inputs
+    return replace(inputs, mask=unsharded(without_zero_weights, inputs.mask, inputs.weights))
 
 
 def _joined_offsets(
@@ -59,7 +64,7 @@ def _joined_offsets(
     return joined
 
 
-def checked_batch(spec: Spec, sides: dict[str, Any], mask: Any, sample_weight: Any) -> Batch:
+def checked_batch(spec: Spec, sides: dict[str, Any], mask: Any, sample_weight: Any) -> tuple[list[Layers], Inputs]:
     """Check the user's batch against the stream that `spec` describes, and put its layers in the stream's order.
 
     `sides` holds the two sets of layers under the names of their arguments. The second set may be None.
@@ -78,15 +83,15 @@ def checked_batch(spec: Spec, sides: dict[str, Any], mask: Any, sample_weight: A
         _in_state_order(layers, names, allow_others=spec.pairs is not None)
         for layers, names in zip(sets, spec.names, strict=True)
     ]
-    batch = Batch.of(sets, mask, sample_weight, spec.layout.reduce, spec.layout.feature_axis)
-    for layers, widths, expected_widths in zip(sets, batch.inputs.widths, spec.widths, strict=True):
+    inputs = batch_inputs(sets, mask, sample_weight, spec.layout.reduce, spec.layout.feature_axis)
+    for layers, widths, expected_widths in zip(sets, inputs.widths, spec.widths, strict=True):
         for i, shape in enumerate(layers.shapes):
             if widths[i] != expected_widths[i]:
                 raise ValueError(
                     f"{layers.describe(i)} has shape {shape}, so {widths[i]} features, but the state was made for "
                     f"{expected_widths[i]}. Only the samples, and positions that are reduced, may vary."
                 )
-    return batch
+    return sets, inputs
 
 
 def _in_state_order(layers: Layers, names: tuple[str, ...], allow_others: bool) -> Layers:

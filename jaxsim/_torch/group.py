@@ -17,8 +17,7 @@ from jaxsim._training.ranks import first_pass, second_pass, term_of_rank
 class GroupLoss(torch.nn.Module):
     """The module that `objectives.for_torch` returns when it is given a group.
 
-    It runs the loss twice. The first pass records the moments of this rank's rows, the ranks pool those, and the second
-    pass scores the pooled moments.
+    It runs the loss in the passes that `_training/ranks.py` describes, and makes the exchanges between them.
     """
 
     def __init__(self, loss: Callable[..., Any], has_aux: bool, group: Any) -> None:
@@ -42,9 +41,18 @@ class GroupLoss(torch.nn.Module):
         """Return the loss of all ranks' rows as a tensor, and with `has_aux` its other results too."""
         kwargs = with_checked_mask(self.loss, kwargs)
         with torch.no_grad():
-            _, recorded = self.first_pass(*args, **kwargs)
-            pooled = [self._pool_over_ranks(pooling, local) for pooling, local in recorded]
-        return self.second_pass(pooled, *args, **kwargs)
+            _, records = self.first_pass(None, *args, **kwargs)
+            censuses = [self._summed_over_ranks(census) for census in records.censuses]
+            if censuses:
+                _, records = self.first_pass(censuses, *args, **kwargs)
+            pooled = [self._pool_over_ranks(pooling, local) for pooling, local in records.moments]
+        return self.second_pass(censuses, pooled, *args, **kwargs)
+
+    def _summed_over_ranks(self, tree: Any) -> Any:
+        """Return the sum of a pytree of tensors over all ranks, in one exchange."""
+        flat = _flatten(tree)
+        distributed.all_reduce(flat, group=self.group)
+        return _unflatten(flat, like=tree)
 
     def _pool_over_ranks(self, pooling: Pooling, local: Pooled) -> Pooled:
         """Return the totals and moments of all ranks' rows, given the `local` ones of this rank.
@@ -63,10 +71,7 @@ class GroupLoss(torch.nn.Module):
         jax_totals_by_rank = jax.tree.map(as_jax_array, totals_by_rank)
         jax_term = term_of_rank(pooling, jax_local, jax_totals_by_rank, distributed.get_rank(self.group))
         term = jax.tree.map(lambda x: torch.from_dlpack(x).to(torch_device), jax.block_until_ready(jax_term))
-
-        flat_moments = _flatten(term.moments)
-        distributed.all_reduce(flat_moments, group=self.group)
-        return term._replace(moments=_unflatten(flat_moments, like=term.moments))
+        return term._replace(moments=self._summed_over_ranks(term.moments))
 
 
 def _flatten(tree: Any) -> torch.Tensor:

@@ -9,7 +9,7 @@ import jax
 import torch
 from torch.autograd import forward_ad
 
-from jaxsim._inputs.arrays import as_mask
+from jaxsim._inputs.arrays import as_mask, to_numpy
 from jaxsim._inputs.leaves import common_device, is_tensor, map_leaves, to_jax
 from jaxsim._inputs.weights import warn_if_mask_holds_weights
 from jaxsim._torch.step import Arguments, Slot, Step, is_built_in
@@ -38,7 +38,7 @@ class TorchLoss(torch.nn.Module):
                 "function of jaxsim makes arrays of them. On other arrays, call the loss itself."
             )
 
-        call = _Call(self.step, arguments)
+        call = _Call(self.step, arguments, torch.is_grad_enabled())
         value, _, aux_tensors = call.run(arrays, wanted_argnums=())
         if torch.is_grad_enabled() and not call.is_differentiated:
             warn(
@@ -69,18 +69,18 @@ def _extract_arrays(args: tuple, kwargs: dict[str, Any]) -> tuple[Arguments, lis
 
 
 def with_checked_mask(loss: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Check a mask of floats that is given to a built-in loss, and return `kwargs` with a boolean mask in its place.
+    """Check a mask of numbers that is given to a built-in loss, and return `kwargs` with a boolean mask in its place.
 
     The check happens here because the compiled step could not see the mask's values.
     """
     mask = kwargs.get("mask")
-    if not (is_built_in(loss) and isinstance(mask, torch.Tensor) and mask.is_floating_point()):
+    if not (is_built_in(loss) and isinstance(mask, torch.Tensor) and mask.dtype != torch.bool):
         return kwargs
     try:
-        values = mask.detach().cpu().float().numpy()
+        values = to_numpy(mask)
     except RuntimeError:  # Under a transformation of torch.func, not even PyTorch shows the values.
         return kwargs
-    as_mask(values)  # This call is only for its warning about an additive attention mask.
+    as_mask(values)  # This call is only to refuse an additive attention mask, or lengths.
     warn_if_mask_holds_weights(values)
     return kwargs | {"mask": mask > 0}
 
@@ -91,6 +91,8 @@ class _Call:
 
     step: Step
     arguments: Arguments
+    is_grad_enabled: bool
+    """The caller's mode, in which the loss runs too, so that it refuses a tensor that it reads from outside."""
     aux_leaves: Sequence[Any] = ()
     """The leaves of the loss's other results as JAX returned them. `_Loss.forward` sets them, and their structure."""
     aux_structure: Any = None
@@ -154,8 +156,10 @@ class _Loss(torch.autograd.Function):
         output_device = tensors[0].device
 
         jax_arrays = [to_jax(x, jax_device) if is_tensor(x) else x for x in arrays]
+        with torch.set_grad_enabled(call.is_grad_enabled):
+            results = call.step(call.arguments, jax_arrays, argnums)
         # PyTorch may overwrite the tensors once this returns, and JAX reads them in place, so JAX must finish first.
-        (jax_value, jax_aux), jax_gradients = jax.block_until_ready(call.step(call.arguments, jax_arrays, argnums))
+        (jax_value, jax_aux), jax_gradients = jax.block_until_ready(results)
         call.aux_leaves, call.aux_structure = jax.tree.flatten(jax_aux)
 
         value = _copy_to_torch(jax_value, output_device)

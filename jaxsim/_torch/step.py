@@ -62,6 +62,8 @@ class Step:
                 is_unchanged = self._cache_key(arguments, argnums) == key
                 self._programs[key] = jax.jit(uncompiled) if is_unchanged else uncompiled
                 return result
+            # This trace computes nothing. It lets the loss read the first batch, and so warn of huge rows.
+            jax.eval_shape(partial(self._evaluate, arguments, (), arrays))
             self._programs[key] = jax.jit(uncompiled)
 
         # The compiled call fails if the loss needs concrete values. The uncompiled call raises any other fault again.

@@ -1,4 +1,4 @@
-"""Checks the arguments that only a loss has, and warns of mistakes that would silently train on something else."""
+"""Checks the arguments that only a loss has, and refuses mistakes that would silently train on something else."""
 
 import math
 from dataclasses import replace
@@ -9,22 +9,21 @@ from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs, Layout, x_and_y
 from jaxsim._inputs.weights import with_weights, without_zero_weights
 from jaxsim._measures.adapters import UserMeasure, split_arrays
-from jaxsim._measures.base import BaseMeasure, KernelMeasure, MomentMeasure
+from jaxsim._measures.base import BaseMeasure, MomentMeasure
 from jaxsim._measures.bures import ProcrustesDistance, ProcrustesLoss
 from jaxsim._measures.cosines import GramMSE
 from jaxsim._measures.guards import no_derivatives
 from jaxsim._measures.registry import MeasureLike, names, resolve
 from jaxsim._measures.ridge import GULP
 from jaxsim._training.batch import takes_weights
-from jaxsim._warn import warn
 
 
-def reduce_for_examples(sets: list[Layers], reduce: str, feature_axis: int) -> str:
+def reduce_for_examples(sets: list[Layers], reduce: str | None, feature_axis: int) -> str:
     """Check that the layers have positions, and return the `reduce` that goes with `per_example`.
 
     That is always "tokens": the positions are the rows, whether or not the call says so.
     """
-    layout = Layout(reduce, feature_axis)  # This checks both options.
+    layout = Layout("tokens" if reduce is None else reduce, feature_axis)  # This checks both options.
     if layout.reduce not in ("flatten", "tokens"):
         raise ValueError(f"per_example scores each example over its positions, but reduce={reduce!r} removes them.")
     for layers in sets:
@@ -135,27 +134,27 @@ def undefined_redundancy(measure: BaseMeasure) -> float:
     return highest if math.isfinite(highest) else 1.0
 
 
-def warn_if_flattened(sets: list[Layers], inputs: Inputs, measure: BaseMeasure, has_per_example: bool = True) -> None:
-    """Warn of the first layer that has more features than samples once its positions are flattened.
+def default_reduce(sets: list[Layers], feature_axis: int, shards: int, has_per_example: bool = True) -> str:
+    """Return "flatten", unless that would leave a layer with positions more features than samples.
 
-    With few samples of a huge width, a kernel or covariance measure that is never negative rates noise as a near match.
-    `has_per_example` says whether the caller takes the option `per_example`, so that the warning may suggest it.
+    With few samples of a huge width, most measures rate noise as a near match, and none compares the positions.
+
+    Args:
+        sets: The layers of a loss that was given no `reduce`.
+        feature_axis: The axis of their features.
+        shards: The number of devices or ranks that each hold such a batch.
+        has_per_example: Whether the caller takes the option `per_example`, so that the error may suggest it.
     """
-    layout = inputs.layout
-    overrates_noise = isinstance(measure, KernelMeasure | MomentMeasure) and measure.range[0] >= 0
-    if layout.reduce != "flatten" or not overrates_noise:
-        return
-    remedy = "Pass reduce='tokens' to make each position a sample"
-    if has_per_example:
-        remedy += ", or per_example=True"
+    layout = Layout("flatten", feature_axis)
     for layers in sets:
         for i, shape in enumerate(layers.shapes):
-            has_positions = math.prod(layout.positions(shape)) > 1
-            if has_positions and layout.width(shape) > shape[0]:
-                warn(
-                    f"{layers.describe(i)} has shape {shape}, which reduce='flatten' reads as {shape[0]:,} samples of "
-                    f"{layout.width(shape):,} features. With so few samples, {measure.name} rates even noise as "
-                    f"a close match, and the loss trains little. {remedy}. If you do mean to flatten, reshape the "
-                    "layer to two axes."
+            samples = shape[0] * shards
+            if math.prod(layout.positions(shape)) > 1 and 0 < samples < layout.width(shape):
+                per_example = ", per_example=True to score each example over its positions" if has_per_example else ""
+                raise ValueError(
+                    f"{layers.describe(i)} has shape {shape}, so the loss must be told what a sample is. Pass "
+                    f"reduce='tokens' to make each position a sample{per_example}, or reduce='mean', 'first' or 'last' "
+                    f"for one vector an example. reduce='flatten' gives {samples:,} samples of "
+                    f"{layout.width(shape):,} features, with which even noise can look like a close match."
                 )
-                return
+    return "flatten"

@@ -3,6 +3,9 @@
 The processes form a *group*, and each is a *rank*. A user's function runs twice. In the first pass, each loss in it
 records the moments of this rank's rows. The caller pools those with the other ranks'. In the second pass, each loss
 scores the pooled moments.
+
+A loss that leaves out outliers must know them before it forms its moments. So it first records its census of the rows.
+The caller adds up those of all ranks, and runs the first pass again with them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +21,18 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float
 
 from jaxsim._engine import unsharded
+from jaxsim._inputs.census import Census
 from jaxsim._linalg.basics import safe_divide
 from jaxsim._streaming.inputs import Batch
 from jaxsim._training.pooled import Pooled, Pooling, Totals, common_frame, contribution, pooled_scores
 from jaxsim._training.rows import pooled_batch, row_terms, with_derivative_of
+
+
+class Records(NamedTuple):
+    """What the losses of a first pass found in this rank's rows, in the order of their calls."""
+
+    censuses: list[Census]
+    moments: list[tuple[Pooling, Pooled]]
 
 
 @dataclass
@@ -32,8 +43,9 @@ class _Pass:
     """The number of ranks."""
     pooled: Iterator[Pooled] | None
     """In the second pass, the moments of all ranks for each loss in turn. In the first pass it is None."""
-    recorded: list[tuple[Pooling, Pooled]] = field(default_factory=list)
-    """In the first pass, the moments of this rank for each loss so far."""
+    censuses: Iterator[Census] | None
+    """The census of all ranks for each loss that needs one, in turn. It is None until they have been added up."""
+    records: Records = field(default_factory=lambda: Records([], []))
     trace: Any = field(default_factory=get_opaque_trace_state)
     """JAX's trace at the start of the pass. What a loss recorded inside a further transformation could not leave it."""
 
@@ -56,23 +68,34 @@ def _during(current: _Pass) -> Iterator[None]:
 
 
 def first_pass(
-    loss: Callable[..., Any], size: int, /, *args: Any, **kwargs: Any
-) -> tuple[float, list[tuple[Pooling, Pooled]]]:
+    loss: Callable[..., Any], size: int, censuses: Sequence[Census] | None, /, *args: Any, **kwargs: Any
+) -> tuple[float, Records]:
     """Run the user's function in a group of `size` ranks, and return what each loss in it recorded.
 
-    The records come after a value that means nothing, as the auxiliary results of a loss with `has_aux` do.
+    The records come after a value that means nothing, as the auxiliary results of a loss with `has_aux` do. If they
+    hold censuses, they hold no moments yet, and the pass must run again with the `censuses` of all ranks.
     """
-    current = _Pass(group_size=size, pooled=None)
+    current = _Pass(group_size=size, pooled=None, censuses=None if censuses is None else iter(censuses))
     with _during(current):
         loss(*args, **kwargs)
-    if not current.recorded:
+    if not current.records.moments:
         raise ValueError("for_torch was given a group, but the function calls no loss of jaxsim.objectives itself.")
-    return 0.0, current.recorded
+    if current.records.censuses:
+        return 0.0, current.records._replace(moments=[])
+    return 0.0, current.records
 
 
-def second_pass(loss: Callable[..., Any], size: int, pooled: Sequence[Pooled], /, *args: Any, **kwargs: Any) -> Any:
+def second_pass(
+    loss: Callable[..., Any],
+    size: int,
+    censuses: Sequence[Census],
+    pooled: Sequence[Pooled],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     """Run the user's function again, with each loss in it scoring the next entry of `pooled`."""
-    with _during(_Pass(group_size=size, pooled=iter(pooled))):
+    with _during(_Pass(group_size=size, pooled=iter(pooled), censuses=iter(censuses))):
         return loss(*args, **kwargs)
 
 
@@ -87,6 +110,21 @@ def group_size() -> int:
     return 1 if current is None else current.group_size
 
 
+def census_of_group(take_local: Callable[[], Census]) -> Census | None:
+    """Return the census of all ranks' rows, or None outside a group or where it is not known yet.
+
+    In that last case, this rank's own census is taken and recorded.
+    """
+    current = _current_pass.get()
+    if current is None:
+        return None
+    if current.censuses is not None:
+        return next(current.censuses)
+    _require_direct_call(current)
+    current.records.censuses.append(take_local())
+    return None
+
+
 def pooled_over_group(pooling: Pooling, local: Pooled) -> Pooled:
     """Return the moments of all ranks' rows, given the `local` ones of this rank.
 
@@ -97,13 +135,17 @@ def pooled_over_group(pooling: Pooling, local: Pooled) -> Pooled:
         return local
     if current.pooled is not None:
         return next(current.pooled)
+    _require_direct_call(current)
+    current.records.moments.append((pooling, local))
+    return local
+
+
+def _require_direct_call(current: _Pass) -> None:
     if get_opaque_trace_state() != current.trace:
         raise ValueError(
             "With a group, the function must call each loss directly, and not inside jit, vmap or scan. for_torch "
             "compiles it anyway."
         )
-    current.recorded.append((pooling, local))
-    return local
 
 
 def group_scores(pooling: Pooling, measure_arrays: Any, batch: Batch) -> Float[Array, " pairs"]:

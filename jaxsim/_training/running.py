@@ -14,16 +14,17 @@ from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.empty import never_empty
 from jaxsim._inputs.labels import is_integer
 from jaxsim._inputs.layers import Layers, layer_sets
-from jaxsim._inputs.leaves import map_leaves, warn_if_detaching
+from jaxsim._inputs.leaves import map_leaves, refuse_detaching
 from jaxsim._inputs.pairs import as_weights, chosen_pairs, only_paired
 from jaxsim._inputs.rows import Reduce
 from jaxsim._inputs.weights import warn_if_mask_holds_weights
 from jaxsim._limits import allowed_bytes, size_text
 from jaxsim._measures.checks import ready_for_moments, warn_if_saturated
 from jaxsim._measures.registry import MeasureLike
-from jaxsim._streaming.inputs import checked_batch
+from jaxsim._streaming.inputs import Batch, checked_batch
 from jaxsim._streaming.state import Spec
 from jaxsim._training import arguments, ranks
+from jaxsim._training.outliers import layers_in_use, search_all_ranks
 from jaxsim._training.pooled import Pooling, Scalar
 from jaxsim._training.rows import pooled_batch
 from jaxsim._training.running_state import VERSION, Options, RunningState, empty_state
@@ -40,9 +41,10 @@ def running_init(
     measure: MeasureLike = "nbs",
     decay: float = 0.99,
     refresh: int = 20,
+    drop_outliers: bool = True,
     pairs: LayerPairs | None = None,
     weights: ArrayInput | None = None,
-    reduce: Reduce = "flatten",
+    reduce: Reduce | None = None,
     feature_axis: int = -1,
     layer_axis: int | None = None,
     **measure_options: Any,
@@ -59,11 +61,15 @@ def running_init(
             1 / (1 − decay) steps, which should hold several times as many rows as a layer has features.
         refresh: The number of steps from one run of the measure's solver to the next. The solver also runs on the first
             five steps. CKA has no solver. Your own `CovarianceMeasure` is evaluated at every step, whatever this is.
+        drop_outliers: Whether to leave out the rows that `jaxsim.outliers` finds in a batch, and a whole batch that
+            lies far from the ones before. After two such batches in a row, the moments start afresh.
         pairs: A list of (student, teacher) pairs by name or index; or "matched", which pairs the layers by name if both
-            sets have the same names, and otherwise by position. By default the shorter set is spread evenly over the
-            longer, first with first and last with last, and a single layer meets the last.
+            sets have the same names, and otherwise by position. By default, sets with the same names meet by name.
+            Otherwise the shorter set is spread evenly over the longer, first with first and last with last. A single
+            layer meets the last.
         weights: One weight for each pair. They are divided by their sum. A pair of weight 0 is left out of the loss.
-        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
+        reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens". It must be given if
+            "flatten", the default, would leave a layer more features than samples.
         feature_axis: The axis of the features.
         layer_axis: The axis of the layers, for a set that is one array.
         **measure_options: The options of a built-in measure, such as `ridge`.
@@ -74,13 +80,12 @@ def running_init(
     Raises:
         TypeError: If `teachers` is None, a set is one array and has no `layer_axis`, or the measure lacks an option.
         ValueError: If the measure has no gradient, needs the rows themselves, or reads a traced array that is not one
-            of its fields; if `decay`, `refresh`, `pairs` or `weights` is not valid; if the layers' shapes do not fit
-            each other; or if a pair's cross-covariance would take more than 8 GiB.
+            of its fields; if `decay`, `refresh`, `pairs`, `weights` or `reduce` is not valid; if the layers' shapes do
+            not fit each other; or if a pair's cross-covariance would take more than 8 GiB.
         NotImplementedError: If the array fields of your own measure are differentiated. They get no gradient here.
 
     Warns:
-        UserWarning: If `reduce="flatten"` leaves a layer with positions more features than samples, or if layers are
-            paired by position although their order is in doubt.
+        JaxsimWarning: If layers are paired by position although their order is in doubt.
 
     >>> x = np.random.default_rng(0).normal(size=(4, 8))
     >>> running_init({"s": x[:, :3]}, {"t": x})
@@ -97,16 +102,20 @@ def running_init(
     students, teachers = map_leaves(_as_example, (students, teachers))
     sets = layer_sets(layer_axis, allow_empty=True, students=students, teachers=teachers)
     sets, indices = only_paired(sets, chosen_pairs(sets, pairs))
+    chosen_reduce = reduce
+    if chosen_reduce is None:
+        chosen_reduce = arguments.default_reduce(sets, feature_axis, shards=1, has_per_example=False)
     sets, _, _ = never_empty(sets, None, None, feature_axis)
-    inputs = checked_inputs(sets, None, reduce, feature_axis)
-    arguments.warn_if_flattened(sets, inputs, resolved, has_per_example=False)
+    inputs = checked_inputs(sets, None, chosen_reduce, feature_axis)
 
     spec = Spec.of("exact", sets, inputs.layout, layer_axis, indices)
     resolved = ready_for_moments(resolved, spec.widths, indices, inputs.dtype)
     resolved, measure_arrays = arguments.split_constant_arrays(resolved, "running_loss")
     undefined = arguments.undefined_score(resolved, spec.widths)
     pooling = Pooling(measure=resolved, widths=spec.widths, pairs=indices, undefined=undefined, is_exact=False)
-    options = Options(spec=spec, pooling=pooling, decay=float(decay), refresh=int(refresh))
+    options = Options(
+        spec=spec, pooling=pooling, decay=float(decay), refresh=int(refresh), drop_outliers=bool(drop_outliers)
+    )
     _require_crosses_to_fit(sets, spec.widths, indices, inputs.dtype)
     return _jitted_empty_state(options, inputs.dtype, as_weights(weights, len(indices)), measure_arrays)
 
@@ -151,6 +160,7 @@ def running_loss(
 
     Rows count alike across batches, so a batch of twice the usual size gets twice the gradient. A batch that is all
     padding or not finite leaves the state as it is, and gets no gradient. The loss of one that is not finite is NaN.
+    Unless `running_init` was told otherwise, huge rows are left out, and so is a batch that lies far from the others.
 
     Args:
         state: The result of `running_init`, or of the step before.
@@ -165,7 +175,7 @@ def running_loss(
         The loss and the new state, as `has_aux` expects them. `state.scores` holds each pair's score.
 
     Raises:
-        TypeError: If `state` is not a `RunningState`.
+        TypeError: If `state` is not a `RunningState`, or a PyTorch tensor requires grad outside `for_torch`.
         ValueError: If a layer of the state is missing or has another width; if the layers, `mask` and `sample_weight`
             do not fit each other; if NumPy weights are negative or not finite; if the measure cannot weigh its rows; or
             if the state has a later format, or was restored into a state for other layers or pairs. Under `jit`, such
@@ -173,9 +183,8 @@ def running_loss(
         NotImplementedError: If a second derivative is taken.
 
     Warns:
-        UserWarning: If `mask` holds floats that may be meant as weights; if a PyTorch tensor requires grad, which only
-            `for_torch` can give it; or if the moments reach back over so few rows that a measure such as CCA is 1 for
-            any data.
+        JaxsimWarning: If `mask` holds floats that may be meant as weights, or if the moments reach back over so few
+            rows that a measure such as CCA is 1 for any data.
 
     >>> x, y = np.random.default_rng(0).normal(size=(2, 100, 4, 8))
     >>> state = running_init([x[0]], [y[0]])
@@ -188,20 +197,26 @@ def running_loss(
         raise TypeError(f"running_loss takes the state from running_init first, but got a {type(state).__name__}.")
     spec = state.options.spec
     pooling = state.options.pooling
-    warn_if_detaching(students, teachers)
+    refuse_detaching(students, teachers)
     warn_if_mask_holds_weights(mask)
     if sample_weight is not None:
         arguments.require_row_weights(pooling.measure)
-    batch = checked_batch(spec, dict(students=students, teachers=teachers), mask, sample_weight)
+    _, inputs = checked_batch(spec, dict(students=students, teachers=teachers), mask, sample_weight)
     if pooling.measure.saturating:
         shards = ranks.group_size() * Devices.named(axis_name).size
-        remembered_rows = round(batch.inputs.samples * shards / (1 - state.options.decay))
+        remembered_rows = round(inputs.samples * shards / (1 - state.options.decay))
         warn_if_saturated(pooling.measure, spec.described(("students", "teachers")), remembered_rows)
     _require_usable(state)
 
+    census = None
+    if state.options.drop_outliers:
+        found = search_all_ranks(inputs, layers_in_use(inputs.sizes, pooling.pairs, state.weights), axis_name)
+        inputs = found.applied_to(inputs)
+        census = found.census
+    batch = Batch.of(inputs)
     local = pooled_batch(pooling, batch, axis_name)
     incoming = ranks.pooled_over_group(pooling, local)
-    return running_step(state, batch, incoming, axis_name, ranks.group_size())
+    return running_step(state, batch, incoming, census, axis_name, ranks.group_size())
 
 
 def _require_usable(state: RunningState) -> None:

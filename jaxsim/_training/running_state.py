@@ -26,6 +26,7 @@ class Options:
     pooling: Pooling
     decay: float
     refresh: int
+    drop_outliers: bool
 
     @property
     def pairs_checksum(self) -> int:
@@ -62,16 +63,17 @@ class RunningState:
     students and on through the teachers, without those that are in no pair.
 
     Attributes:
-        options: What `running_init` was given: the measure, the layers' names and widths, `decay` and `refresh`. It is
-            static, and holds none of the pytree's leaves.
+        options: What `running_init` was given, such as the measure and the layers' names and widths. It is static, and
+            holds none of the pytree's leaves.
         version: The version of the stored format.
         pairs_checksum: A checksum of the layers' names and pairs. A checkpoint holds only arrays, so this is what shows
             that it was restored into a state for other pairs.
-        steps: The number of batches so far, without those that were all padding or not finite.
+        steps: The number of batches in the moments. A batch that is left out does not count, and the number starts
+            again if the moments do.
         weights: The weight of each pair.
         values: The score of each pair.
         pooled: The running means, spreads and second moments of the layers. A layer's spread is the square root of its
-            total variance.
+            total variance. Its flag `finite` is false if the last batch was far from these moments in that layer.
         first_spreads: Each layer's spread after the first five steps, or when it first was not constant.
         polar_factors: For NBS and its distances, the polar factor of each pair's cross-covariance at the last refresh.
             Otherwise None.

@@ -13,11 +13,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsim._engine import replicated, unsharded
 from jaxsim._hardware import Hardware
+from jaxsim._inputs.census import Census
 from jaxsim._linalg.basics import safe_divide, safe_sqrt
 from jaxsim._linalg.polar import rough_polar
 from jaxsim._measures.base import Summary, Sums
 from jaxsim._streaming.inputs import Batch
 from jaxsim._training.batch import mean_loss
+from jaxsim._training.outliers import layers_in_use
 from jaxsim._training.pooled import (
     Moments,
     Pooled,
@@ -32,6 +34,7 @@ from jaxsim._training.pooled import (
 from jaxsim._training.rows import row_terms, with_derivative_of
 from jaxsim._training.running_state import VERSION, RunningState
 from jaxsim._training.slopes import Linearised, linearised
+from jaxsim._training.surprises import surprise_of
 
 _FIRST_STEPS = 5  # Each of the first steps changes the moments so much that the solver runs for it.
 _LEAST_SHARE = 2.0**-40  # This floor keeps the count of rows finite after a batch of next to no weight.
@@ -41,9 +44,14 @@ _FREE_GROWTH = math.log(1.5)
 _HELD_GROWTH = math.log(2)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(4, 5))
 def running_step(
-    state: RunningState, batch: Batch, incoming: Pooled, axis_name: Hashable | None, group_size: int
+    state: RunningState,
+    batch: Batch,
+    incoming: Pooled,
+    census: Census | None,
+    axis_name: Hashable | None,
+    group_size: int,
 ) -> tuple[Scalar, RunningState]:
     """Return the loss at the running moments, with its gradient for `batch`, and the state after this step.
 
@@ -51,6 +59,7 @@ def running_step(
         state: The state before this step.
         batch: This rank's rows.
         incoming: The totals and moments of this step's rows, over all ranks.
+        census: That of the same rows, or None if no batch is to be left out for its size.
         axis_name: The user's mapped axis, if each device holds only some of the rows.
         group_size: The number of ranks. Each gets a gradient such that their mean is the gradient of the loss.
     """
@@ -60,29 +69,66 @@ def running_step(
     def in_state_dtype(x: Array) -> Array:
         return x if x.dtype == bool else x.astype(dtype)
 
-    def body(state: RunningState, batch: Batch, incoming: Pooled) -> tuple[Scalar, RunningState]:
+    def body(state: RunningState, batch: Batch, incoming: Pooled, census: Census | None) -> tuple[Scalar, RunningState]:
         incoming = jax.tree.map(in_state_dtype, incoming)
         finite_layers = [frame.finite for frame in incoming.totals.frames]
         finite_pairs = jnp.stack([finite_layers[i] & finite_layers[j] for i, j in pooling.layer_pairs])
         is_usable_state = (state.version <= VERSION) & (state.pairs_checksum == state.options.pairs_checksum)
         is_valid = jnp.all(finite_pairs | (state.weights == 0)) & is_usable_state
         batch_counts = is_valid & (incoming.totals.weight > 0)
-        state, slopes = _advance(replicated(state), incoming, batch_counts, batch.inputs.hardware)
+        state, batch_counts, is_usual = _screen(replicated(state), incoming.totals, census, batch_counts)
+        state, slopes = _advance(state, incoming, batch_counts, batch.inputs.hardware)
 
-        # The running frames are always finite. With the batch's own flags, a layer that is not finite becomes zero.
-        frames = tuple(
-            frame._replace(finite=finite)
-            for frame, finite in zip(state.pooled.totals.frames, finite_layers, strict=True)
-        )
+        # With the batch's own flags, a layer that is not finite becomes zero. So does a batch that is left out, whose
+        # rows could overflow in the running frames.
+        frames = _with_flags(state, jnp.stack(finite_layers) & batch_counts).pooled.totals.frames
         moments, weight = row_terms(pooling, batch, frames, axis_name, caller="running_loss")
         # A batch of the usual weight gets the gradient that it would have as the whole data.
         share = jnp.where(batch_counts, group_size * safe_divide(weight, state.pooled.totals.weight), 0)
         level = slopes.dot(state.pooled.moments.select_covariances(pooling.reads_covariance))
         value = jnp.where(is_valid, mean_loss(state.values, pooling.measure, state.weights), jnp.nan)
         surrogate = share * (slopes.dot(moments) - level)
-        return with_derivative_of(value, surrogate.astype(dtype)), replicated(state)
+        return with_derivative_of(value, surrogate.astype(dtype)), replicated(_with_flags(state, is_usual))
 
-    return unsharded(body, lax.stop_gradient(state), batch, lax.stop_gradient(incoming))
+    return unsharded(body, lax.stop_gradient(state), batch, lax.stop_gradient(incoming), census)
+
+
+def _screen(
+    state: RunningState, incoming: Totals, census: Census | None, batch_counts: Bool[Array, ""]
+) -> tuple[RunningState, Bool[Array, ""], Bool[Array, " layers"]]:
+    """Leave out a single batch that lies far out, and start afresh after two surprises in a row.
+
+    The running moments are always finite. So between two steps, the flags of their frames serve to remember in which
+    layers the last batch was a usual one.
+
+    Returns:
+        The state, with all flags true; whether the batch still counts; and the flags to store after this step.
+    """
+    pooling = state.options.pooling
+    past = state.pooled.totals
+    was_usual = jnp.stack([frame.finite for frame in past.frames])
+    state = _with_flags(state, jnp.ones_like(was_usual))
+    if census is None:
+        return state, batch_counts, jnp.ones_like(was_usual)
+
+    surprise = surprise_of(incoming, past, census, pooling.layer_widths)
+    in_use = layers_in_use([len(side) for side in pooling.widths], pooling.pairs, state.weights)
+    is_watched = batch_counts & (state.steps >= _FIRST_STEPS) & in_use
+    is_surprise = is_watched & (surprise.is_far | surprise.is_small)
+    starts_afresh = jnp.any(is_surprise & ~was_usual)
+    is_left_out = jnp.any(is_watched & surprise.is_far) & ~starts_afresh
+
+    # As the first step, this batch will get all the weight.
+    state = replace(state, steps=jnp.where(starts_afresh, 0, state.steps))
+    is_usual = jnp.where(batch_counts, starts_afresh | ~is_surprise, was_usual)
+    return state, batch_counts & ~is_left_out, is_usual
+
+
+def _with_flags(state: RunningState, flags: Bool[Array, " layers"]) -> RunningState:
+    """Return the state with these values in the field `finite` of its frames."""
+    totals = state.pooled.totals
+    frames = tuple(frame._replace(finite=flag) for frame, flag in zip(totals.frames, flags, strict=True))
+    return replace(state, pooled=state.pooled._replace(totals=totals._replace(frames=frames)))
 
 
 def _advance(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxsim._engine import replicated, unsharded
 from jaxsim._hardware import Hardware, hardware_of
-from jaxsim._inputs.leaves import warn_if_detaching
+from jaxsim._inputs.leaves import refuse_detaching
 from jaxsim._inputs.pairs import as_weights, pair_labels, spread_evenly, used_layers
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._inputs.weights import warn_if_mask_holds_weights
@@ -78,23 +78,23 @@ class WholeBatch:
             The loss times this micro-batch's part of the total weight. It has first derivatives only.
 
         Raises:
+            TypeError: If a PyTorch tensor requires grad, which only `for_torch` can give it.
             ValueError: If a layer of a pair is missing or has another width than in the stream; if the layers, `mask`
                 and `sample_weight` do not fit each other; or if `for_torch` runs this call with a group.
             NotImplementedError: If a second derivative is taken.
 
         Warns:
-            UserWarning: If `mask` holds floats that may be meant as weights, or if a PyTorch tensor requires grad,
-                which only `for_torch` can give it.
+            JaxsimWarning: If `mask` holds floats that may be meant as weights.
         """
         if ranks.is_in_a_group():
             raise ValueError(
                 "A whole batch's share takes no group. Join the ranks' streams with streaming.merge before "
                 "whole_batch, and multiply each share by the number of ranks."
             )
-        warn_if_detaching(students, teachers)
+        refuse_detaching(students, teachers)
         warn_if_mask_holds_weights(mask)
-        batch = checked_batch(self.spec, dict(students=students, teachers=teachers), mask, sample_weight)
-        return _share(self, batch)
+        _, inputs = checked_batch(self.spec, dict(students=students, teachers=teachers), mask, sample_weight)
+        return _share(self, Batch.of(inputs))
 
     def __repr__(self) -> str:
         return f"WholeBatch(value={self.value}, measure={self.pooling.measure.name!r}, names={self.spec.names})"
@@ -109,10 +109,11 @@ def whole_batch(
     pass over the micro-batches twice. First give each to `streaming.update`, without gradients. Then differentiate the
     result of this function on each, and add the gradients up. Memory does not depend on the number of micro-batches.
 
+    Unlike `alignment_loss`, a stream counts huge rows. Mask them in both passes, with `jaxsim.outliers`.
+
     Args:
         state: An exact stream with the students as `a` and the teachers as `b`. It is taken as a constant. The pairs
-            are those that `streaming.init` was given. Without any, the shorter set is spread evenly over the longer,
-            first with first and last with last, and a single layer meets the last.
+            are those that `streaming.init` was given. Without any, they are those that `alignment_loss` would choose.
         measure: The name or function of a built-in measure that has a gradient and that an exact stream gives, or an
             instance of a `jaxsim.measures.CovarianceMeasure`. A `RowMeasure` or a function of your own cannot be used.
         weights: One weight for each pair. They are divided by their sum. A pair of weight 0 is left out of the loss.
@@ -129,7 +130,7 @@ def whole_batch(
         NotImplementedError: If the array fields of your own measure are differentiated. They get no gradient here.
 
     Warns:
-        UserWarning: If the stream has so few rows that a measure such as CCA is 1 for any data; if its moments have
+        JaxsimWarning: If the stream has so few rows that a measure such as CCA is 1 for any data; if its moments have
             lost directions that such a measure would count; or if layers are paired by position although their order
             is in doubt.
 

@@ -128,6 +128,8 @@ def value(name):
 
 
 def parameters(f):
+    if inspect.isclass(f) and issubclass(f, Warning):  # It has no signature of its own.
+        return []
     found = inspect.signature(f).parameters.values()
     return [f"{p.kind.name} {p.name}" + f"={p.default!r}" * (p.default is not p.empty) for p in found]
 

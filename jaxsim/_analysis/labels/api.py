@@ -52,7 +52,7 @@ def fisher_ratio(
             than `num_classes`, traced labels lack `num_classes`, or an option is invalid.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> round(float(fisher_ratio(np.array([0.0, 2.0, 4.0, 6.0]), ["a", "a", "b", "b"])), 3)
     8.0
@@ -99,14 +99,14 @@ def cosine_separation(
             than `num_classes`, traced labels lack `num_classes`, or an option is invalid.
 
     Warns:
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If `reduce="mean"` and a few huge positions hold most of a layer's variance.
 
     >>> z = np.array([[1.0, 0.0], [1.0, 1.0], [-1.0, 0.0], [-1.0, -1.0]])
     >>> round(float(cosine_separation(z, [0, 0, 1, 1])), 3)
     6.328
     """
     layers, is_set = one_or_many(z, "z", layer_axis)
-    inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False)
+    inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False, sees_lengths=False)
     ratios = cosine_separations(inputs, as_labels(labels, num_classes, layers, inputs))
     return per_layer_result(ratios, layers.names, "cosine_separation", is_set)
 
@@ -152,15 +152,15 @@ def label_entropy(
             than `num_classes`, traced labels lack `num_classes`, or an option is invalid.
 
     Warns:
-        UserWarning: If ties decide the neighbours of many samples. Under `jit` that goes unnoticed.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If ties decide the neighbours of many samples. Under `jit` that goes unnoticed.
+        JaxsimWarning: If `reduce="mean"` and a few huge positions hold most of a layer's variance.
 
     >>> z = np.array([[1.0, 0.0], [1.0, 0.1], [1.0, 0.2], [0.0, 1.0], [0.1, 1.0], [0.2, 1.0]])
     >>> label_entropy(z, [0, 0, 0, 1, 1, 1], k=(2, 4, 6))
     Array([ 0.,  1., nan], dtype=float32)
     """
     layers, is_set = one_or_many(z, "z", layer_axis)
-    inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False)
+    inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False, sees_lengths=False)
     result = neighbourhoods(layers, inputs, as_labels(labels, num_classes, layers, inputs), as_sizes(k))
     entropies = result.per_sample if per_sample else result.entropy
     return per_layer_result(_shaped_like_k(entropies, k), layers.names, "label_entropy", is_set, k=list(as_sizes(k)))
@@ -205,15 +205,15 @@ def label_order(
             than `num_classes`, traced labels lack `num_classes`, or an option is invalid.
 
     Warns:
-        UserWarning: If ties decide the neighbours of many samples. Under `jit` that goes unnoticed.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If ties decide the neighbours of many samples. Under `jit` that goes unnoticed.
+        JaxsimWarning: If `reduce="mean"` and a few huge positions hold most of a layer's variance.
 
     >>> z = np.array([[1.0, 0.0], [1.0, 0.1], [1.0, 0.2], [0.0, 1.0], [0.1, 1.0], [0.2, 1.0]])
     >>> float(label_order(z, [0, 0, 0, 1, 1, 1], k=2))
     1.0
     """
     layers, is_set = one_or_many(z, "z", layer_axis)
-    inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False)
+    inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False, sees_lengths=False)
     result = neighbourhoods(layers, inputs, as_labels(labels, num_classes, layers, inputs), as_sizes(k))
     return per_layer_result(_shaped_like_k(result.order, k), layers.names, "label_order", is_set, k=list(as_sizes(k)))
 

@@ -11,7 +11,8 @@ from jaxsim._analysis.dimensions import participation_ratios
 from jaxsim._analysis.labels.per_layer import cosine_separations, fisher_ratios, neighbourhoods
 from jaxsim._engine import CallOptions, scores
 from jaxsim._extras import requires_extra
-from jaxsim._inputs.checks import gather_inputs
+from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.labels import as_labels, as_sizes
 from jaxsim._inputs.layers import layer_sets, warn_if_guessed
 from jaxsim._inputs.rows import Inputs, Reduce
@@ -140,9 +141,9 @@ def profile(
             only one class or more than `num_classes`, traced labels lack `num_classes`, or an option is invalid.
 
     Warns:
-        UserWarning: If the order of the layers is a guess, as for a dict with sorted keys.
-        UserWarning: If ties decide the neighbours of many samples. Under `jit` that goes unnoticed.
-        UserWarning: If the inputs suggest a mistake, such as pandas indexes in different orders.
+        JaxsimWarning: If the order of the layers is a guess, as for a dict with sorted keys.
+        JaxsimWarning: If ties decide the neighbours of many samples. Under `jit` that goes unnoticed.
+        JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
     >>> result = profile({"input": x, "hidden": np.tanh(5 * x[:, :2])}, x[:, 0] > 0, k=(4, 16))
@@ -152,11 +153,13 @@ def profile(
     sets = layer_sets(layer_axis, layers=layers)
     layer_set = sets[0]
     # The measures of cosines need the raw layers. The others ignore translation, and take them without their offsets.
-    raw = gather_inputs(sets, mask, reduce, feature_axis, shift=False)
+    inputs = checked_inputs(sets, mask, reduce, feature_axis)
+    warn_if_outliers_dominate(sets, inputs)
+    raw = narrowed(inputs, remove_offsets=False)
     sizes = as_sizes(k)
     checked_labels = as_labels(labels, num_classes, layer_set, raw)
     warn_if_guessed(layer_set.names)
-    shifted = gather_inputs(sets, mask, reduce, feature_axis)
+    shifted = narrowed(inputs, remove_offsets=True)
 
     adjacent_cka = _adjacent_scores(shifted, CKA(), len(layer_set.names))
     adjacent_nbs = _adjacent_scores(shifted, NBS(), len(layer_set.names))
