@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import time
+import warnings
 from pathlib import Path
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card
@@ -13,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax  # noqa: E402
 
 import jaxsim  # noqa: E402
-from benchmarks import accuracy, families, losses, precision, scaling, speed  # noqa: E402
+from benchmarks import accuracy, families, losses, outliers, precision, scaling, speed  # noqa: E402
 from benchmarks.harness import ON_CPU, Bench, OutOfTime, line, seconds  # noqa: E402
 
 SECTIONS = {
@@ -32,6 +33,7 @@ SECTIONS = {
             accuracy.accuracy,
             accuracy.sketch_errors,
             losses.loss_errors,
+            outliers.outliers,
         ),
     )
 }
@@ -46,6 +48,7 @@ ON_REQUEST = {
     "accuracy",
     "sketch_errors",
     "loss_errors",
+    "outliers",
 } | ({"precision", "large", "methods"} if ON_CPU else set())
 
 
@@ -72,6 +75,8 @@ def main():
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(unknown)}")
 
+    # Huge rows stay in the layers, since they are what makes those hard for float32.
+    warnings.filterwarnings("ignore", "In .*, rows that are over", jaxsim.JaxsimWarning)
     deadline = time.monotonic() + 60 * (arguments.minutes or math.inf)
     device = f"{os.cpu_count()} CPU cores, {platform.machine()}" if ON_CPU else jax.devices()[0].device_kind
     record = {"device": device, "jax": jax.__version__, "rows": [], "not_run": list(arguments.sections or usual)}

@@ -62,12 +62,11 @@ def recovery(events, x, y, *, before, after, tokens=32, **options):
 def main():
     argparse.ArgumentParser(prog="python -m benchmarks.spikes", description=__doc__).parse_args()
     layers = hidden_states("google-bert/bert-base-uncased", 64)
-    print(f"Steps until the loss stays within {TOLERANCE} of a clean run, of at most 1,500")
+    print(f"Steps until the loss stays within {TOLERANCE} of a clean run, of at most 600")
     for measure in ("nbs", "cka"):
-        for drop_outliers in (True, False):
-            options = dict(before=300, after=1500, measure=measure, drop_outliers=drop_outliers)
-            for name, steps in recovery(SPIKES | LASTING | MILD, layers[4], layers[6], **options).items():
-                print(f"{measure}, drop_outliers={drop_outliers}, {name}: {steps:,}", flush=True)
+        found = recovery(SPIKES | LASTING | MILD, layers[4], layers[6], before=300, after=600, measure=measure)
+        for name, steps in found.items():
+            print(f"{measure}, {name}: {steps:,}", flush=True)
 
 
 if __name__ == "__main__":

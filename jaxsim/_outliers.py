@@ -38,8 +38,8 @@ def outliers(
     in bins, to within 3%, so a mesh exchanges only those counts.
 
     In a narrow or sparse layer, rare rows carry the signal, so it has no outliers. That is a layer with fewer than 16
-    features, or one in which most non-zero rows have fewer than 6 positive entries. A row that holds NaN or infinity is
-    no outlier either, so that it still shows in a score.
+    features, or one in which most non-zero rows have under 6 positive entries, or under 5%. A row that holds NaN or
+    infinity is no outlier either, so that it still shows in a score.
 
     Args:
         layers: One layer with the samples first; or a list, tuple or mapping of layers with the same positions; or,
@@ -115,7 +115,8 @@ def search(
         rows = _Rows.of(inputs)
         if census is None:
             census = rows.census(Devices.named(axis_name))
-        ordinary = rows.ordinary(jnp.where(in_use, census.limits(FACTOR), jnp.inf))
+        is_searched = in_use & ~census.may_copy_labels(inputs.sizes, in_use)
+        ordinary = rows.ordinary(jnp.where(is_searched, census.limits(FACTOR), jnp.inf))
         if inputs.layout.reduce == "mean":
             return Search(*_masks_for_means(ordinary), census)
         (mask,) = ordinary.values()
@@ -167,7 +168,7 @@ class _Rows(NamedTuple):
 
     def census(self, devices: Devices) -> Census:
         """Count the rows of all devices."""
-        return Census(replicated(devices.sum(Census.of(self.sizes, self.counted).counts)))
+        return Census(replicated(devices.sum(Census.of(self.sizes, self.counted, self.widths).counts)))
 
     def ordinary(self, limits: Array) -> dict[Shape, Bool[Array, "*rows"]]:
         """For each shape of rows, return those that count and are within the limit of every layer of that shape."""

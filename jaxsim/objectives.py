@@ -326,7 +326,7 @@ def alignment_loss(
             the loss up, multiply the result. A pair of weight 0 is left out, whatever its layers hold.
         return_scores: Whether to return each pair's score too, as `has_aux` expects it.
         drop_outliers: Whether to leave out the rows that `jaxsim.outliers` finds in any layer of a pair: positions
-            under "tokens" and "mean", and otherwise samples. Your own function must take `mask=` for that.
+            under "tokens" and "mean", and otherwise samples. Your own function must name an argument `mask` for that.
         sample_weight: A non-negative weight for each sample, or under "tokens" for each position. It may be traced.
             Whole weights act as repeated rows, and scaling them all changes nothing.
             Your own `RowMeasure` or function takes no weights, except one for each example with `per_example`.
@@ -419,7 +419,7 @@ def redundancy_loss(
             a `jaxsim.measures.RowMeasure` with `is_distance`.
         return_scores: Whether to return each pair's score too, as `has_aux` expects it.
         drop_outliers: Whether to leave out the rows that `jaxsim.outliers` finds in any layer of a pair: positions
-            under "tokens" and "mean", and otherwise samples. Your own function must take `mask=` for that.
+            under "tokens" and "mean", and otherwise samples. Your own function must name an argument `mask` for that.
         sample_weight: A non-negative weight for each sample, or under "tokens" for each position. It may be traced.
             Whole weights act as repeated rows, and scaling them all changes nothing.
             Your own `RowMeasure` or function takes no weights, except one for each example with `per_example`.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from data import close, normal, related, relative, shapes
+from data import close, ignore_huge_rows, normal, related, relative, shapes
 from lowering import check_lowering, lowered, precisions
 
 import jaxsim
@@ -199,6 +199,7 @@ def test_the_simulation_loses_what_the_hardware_would(preset, bits):
         pytest.param(1000, "truncated sums", "tpu", marks=pytest.mark.slow),
     ],
 )
+@ignore_huge_rows
 def test_errors_on_tensor_cores(n, mode, hardware):
     errors = precision.Errors(*(synthetic(n, [min(256, 2 * n)] * 2, seed) for seed in (0, 1)))
     with rounding.simulated(mode, hardware):

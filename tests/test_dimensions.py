@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from collectives import races
-from data import close, normal, related, relative, slow
+from data import close, ignore_huge_rows, normal, related, relative, slow
 from differences import check_first_derivatives
 from lowering import check_lowering
 
@@ -30,6 +30,7 @@ def test_the_conventions(options, value):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("center", [True, False])
+@ignore_huge_rows
 def test_wide_low_rank_dominated_and_collapsed_layers(center):
     low_rank = normal(500, 4) @ normal(4, 200, seed=1)
     layers = [low_rank, *synthetic(500, [200, 700]), np.eye(8, dtype=np.float32)[np.arange(500) % 8]]

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related, relative, slow
+from data import close, ignore_huge_rows, normal, related, relative, slow
 from jax.sharding import AxisType
 
 import jaxsim
@@ -54,6 +54,7 @@ def test_float64_loses_no_digits_to_a_huge_first_row():
 
 
 @pytest.mark.slow
+@ignore_huge_rows
 def test_few_samples():
     x, y = synthetic(8, [48, 48])
     for n in range(4, 9):

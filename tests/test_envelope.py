@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from data import close, normal, related, rotation
+from data import close, ignore_huge_rows, normal, related, rotation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import kendalltau
@@ -100,6 +100,7 @@ def test_the_first_cloud_of_figure_2():
 
 
 @pytest.mark.slow
+@ignore_huge_rows
 def test_bounds_on_a_hard_spectrum_and_under_a_large_offset():
     a = [*synthetic(300, [128] * 3), normal(300, 128) + 1e6, normal(300, 2) @ normal(2, 128) + 100]
     found = jaxsim.discrepancy(a).envelope

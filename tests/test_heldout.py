@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related, slow
+from data import close, ignore_huge_rows, normal, related, slow
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
@@ -73,6 +73,7 @@ def test_a_mask_that_leaves_fewer_rows_than_features(uses_form, only_plans):
 @pytest.mark.slow
 @pytest.mark.parametrize("fields", [{}, {"uses_form": True}, {"block_bins": 2}], ids=str)
 @pytest.mark.parametrize("groups", [None, np.arange(200) ** 2 // 900], ids=["rows", "groups"])
+@ignore_huge_rows
 def test_huge_rows_with_directions_of_their_own(fields, groups, only_plans):
     only_plans(**fields)
     x = normal(200, 50)

@@ -136,7 +136,7 @@ def test_notebooks(path, monkeypatch):
 def test_the_benchmark(tmp_path):
     sections = "precision nbs losses cka large methods wide tall neighbours permutations latency growth streaming"
     sections += " first_call sketched families prediction own_measure compilation sweep accuracy"
-    sections += " sketch_errors loss_errors"
+    sections += " sketch_errors loss_errors outliers"
     command = [sys.executable, "-m", "benchmarks", *sections.split(), "--quick", "--json", tmp_path / "out.json"]
     subprocess.run(command, cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]

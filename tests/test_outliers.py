@@ -44,6 +44,7 @@ def test_every_form_of_input():
     assert HUGE.sum() == 9
     for found in (
         jaxsim.outliers([X, Y], mask=MASK),
+        jaxsim.outliers([(X, PLAIN_X), (Y,)], mask=MASK),
         jaxsim.outliers([{"x": X}, [np.where(MASK[..., None], Y, np.nan)]], mask=np.int8(MASK)),
         jax.jit(jaxsim.outliers)([X.astype(jnp.bfloat16), Y], mask=MASK),
         jaxsim.outliers(np.stack([X, Y[..., :20]], axis=1).swapaxes(2, 3), mask=MASK, layer_axis=1, feature_axis=1),
@@ -87,6 +88,7 @@ def rare_rows(n=2000):
         "narrow": np.float32(rng.lognormal(size=(n, 8))),
         "one-hot": standardised(np.eye(20)[classes]),
         "sparse": np.float32(rng.lognormal(size=(n, 64)) * (rng.random((n, 64)) < 0.03)),
+        "sparse codes": np.float32(rng.lognormal(size=(n, 256)) * (rng.random((n, 256)) < 0.035)),
     }
 
 
@@ -97,6 +99,25 @@ def test_rare_rows_stay_in_narrow_and_sparse_layers(kind):
     x = normal(len(y), 32) + y[:, :1] / np.abs(y[:, :1]).max()
     close(objectives.redundancy_loss([x, y]), reference.cka(x, y))
     close(jaxsim.cka(x, y), reference.cka(x, y), 3e-6)  # and no warning
+
+
+@pytest.mark.parametrize("kind", ["attribute", slow("attributes"), slow("one-hot")])
+def test_a_layer_that_has_learned_rare_labels_keeps_them(kind):
+    labels = rare_rows()[kind]
+    learned = labels @ normal(labels.shape[1], 32) + normal(len(labels), 32, seed=1) / 20
+    assert jaxsim.outliers(learned).any()
+    expected = reference.cka(learned, labels)
+    close(objectives.alignment_loss([learned], [labels]), 1 - expected, 3e-6)
+    close(objectives.redundancy_loss([labels, learned]), expected, 3e-6)
+    close(first_running_step(learned, labels, None), 1 - expected, 3e-6)
+
+
+@pytest.mark.slow
+def test_labels_do_not_shield_the_outliers_of_another_teacher():
+    labels = np.float32(np.arange(96).reshape(8, 12, 1) % 5 == 0)
+    _, scores = objectives.alignment_loss([PLAIN_X] * 2, [labels, Y], return_scores=True, **TOKENS)
+    keep = MASK & ~reference.outliers(Y, mask=MASK)
+    close(scores, [reference.cka(PLAIN_X[keep], teacher[keep]) for teacher in (labels, Y)])
 
 
 @pytest.mark.parametrize("name", ["cka", slow("nbs"), slow("debiased_cka")])
@@ -176,8 +197,10 @@ def test_a_function_loses_its_outliers_if_it_takes_a_mask():
     x, y = X[MASK], Y[MASK]
     found = objectives.alignment_loss([x], [y], measure=lambda x, y, mask=None: jaxsim.cka(x, y, mask=mask))
     close(found, 1 - reference.cka(X[ORDINARY], Y[ORDINARY]))
-    with pytest.warns(JaxsimWarning, match="of the variance"):
-        close(objectives.alignment_loss([x], [y], measure=lambda x, y: jaxsim.cka(x, y)), 1 - reference.cka(x, y))
+    own_rows = np.arange(len(x)) < 30
+    for function, rows in ((lambda x, y, **_: jaxsim.cka(x, y), ...), (partial(jaxsim.cka, mask=own_rows), own_rows)):
+        with pytest.warns(JaxsimWarning, match="of the variance"):
+            close(objectives.alignment_loss([x], [y], measure=function), 1 - reference.cka(x[rows], y[rows]))
 
 
 def first_running_step(x, y, mask, **options):
@@ -277,17 +300,22 @@ def test_a_formula_warns_with_the_layer_the_share_and_the_remedy(name):
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("reduce", ["tokens", slow("mean"), slow("last"), slow("flatten")])
-def test_the_remedy_ends_the_warning(reduce):
+@pytest.mark.parametrize(
+    "reduce, by_sample, axis",
+    [("tokens", False, None), slow("mean", True, 0), slow("last", False, 1), slow("flatten", True, None)],
+)
+def test_the_remedy_ends_the_warning(reduce, by_sample, axis):
     layers = [np.where(np.arange(8)[:, None, None] == 3, 100 * PLAIN_X, PLAIN_X)]
-    mask = MASK.any(axis=1) if reduce == "flatten" else np.int64(MASK)
+    if axis is not None:
+        layers = np.stack(layers, axis)
+    mask = np.int64(MASK.any(axis=1) if by_sample else MASK)
     with pytest.warns(JaxsimWarning) as caught:
-        jaxsim.pool(layers, mask=mask, reduce=reduce)
+        jaxsim.pool(layers, mask=mask, reduce=reduce, layer_axis=axis)
     remedy = str(caught[0].message).partition("pass mask=")[2].removesuffix(".")
     with warnings.catch_warnings(action="ignore"):  # of the `pool` inside the remedy
         mask = eval(remedy, dict(np=np, jaxsim=jaxsim, layers=layers, mask=mask))
     assert not mask[3].any() and mask[0].all()
-    jaxsim.pool(layers, mask=mask, reduce=reduce)
+    jaxsim.pool(layers, mask=mask, reduce=reduce, layer_axis=axis)
 
 
 @four_devices
@@ -299,7 +327,7 @@ def test_layers_on_devices_draw_the_same_warning(kind):
     for given, options in ((LAYERS, {}), (layers, {}), (stack, dict(layer_axis=1))):
         with pytest.warns(JaxsimWarning) as caught:
             jax.eval_shape(partial(jaxsim.pool, given, mask=MASK, reduce="mean", **options))
-        texts.append(str(caught[0].message))
+        texts.append(str(caught[0].message).partition("To leave")[0])
     assert len(set(texts)) == 1
 
 
@@ -373,14 +401,17 @@ def test_one_far_batch_is_left_out_and_two_start_afresh():
 
 
 @pytest.mark.slow
-@pytest.mark.large
 @pytest.mark.parametrize("rows", [1, 8])
-def test_a_running_loss_keeps_every_batch_of_rare_rows(rows):
-    """One attribute is 1 in a single sample of 500. The students have rank 2, so their batches vary widely in size."""
-    teachers = rare_rows() | {"very rare": np.float32(np.arange(2000)[:, None] % 500 == 499)}
-    students = [normal(2000, 2) @ normal(2, 32, seed=1)]
-    batches = jax.tree.map(lambda x: x.reshape(-1, rows, x.shape[1]), (students, list(teachers.values())))
-    pairs = [(0, j) for j in range(len(teachers))]
-    state = objectives.running_init(*jax.tree.map(lambda x: x[0], batches), measure="cka", pairs=pairs)
+@pytest.mark.parametrize("kind", ["very rare", "narrow", "sparse"])
+def test_a_running_loss_keeps_every_batch_of_rare_rows(kind, rows):
+    """The student has rank 2, so its batches vary widely in size. It has learned the very rare attribute."""
+    x = normal(2000, 2) @ normal(2, 32, seed=1)
+    if kind == "very rare":
+        y = np.float32(np.arange(2000)[:, None] % 500 == 499)
+        x += 100 * y * normal(1, 32, seed=2)
+    else:
+        y = rare_rows()[kind]
+    batches = [x.reshape(-1, rows, 32)], [y.reshape(2000 // rows, rows, -1)]
+    state = objectives.running_init([x], [y], measure="cka")
     state, _ = jax.lax.scan(lambda state, batch: objectives.running_loss(state, *batch)[::-1], state, batches)
     assert state.steps == 2000 // rows

@@ -54,7 +54,7 @@ def test_streamed_and_sharded():
 @pytest.mark.slow
 def test_the_command_takes_the_width_and_the_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    np.savez("a.npz", x=A[0], y=B[0])
+    np.savez("a.npz", h0=A[0], h1=B[0])
     assert (
         main(["compare", "a.npz", "--measure", "sketched_cka", "--width", "64", "--seed", "3", "--json", "r.json"]) == 0
     )
@@ -66,6 +66,7 @@ def test_the_command_takes_the_width_and_the_seed(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("limit, streamed", [("2MiB", True), ("1GiB", False)])
+@pytest.mark.filterwarnings("always:The files hold")
 def test_the_command_says_when_a_stream_undoes_the_gain(limit, streamed, tmp_path, capsys):
     np.save(tmp_path / "a.npy", np.tile(B[1], (4, 1)))
     flags = ["--measure", "sketched_cka", "--width", "16", "--memory-limit", limit]

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from data import close, normal, related
+from data import close, ignore_huge_rows, normal, related
 
 from benchmarks import calibration, reference
 from benchmarks.activations import synthetic
@@ -19,6 +19,7 @@ def orders(keep, count):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:With permutations=3")
 def test_many_rows_under_a_tight_limit_with_a_mask():
     (x, y), mask = related(3000, (8, 8)), np.arange(3000) % 3 > 0
     null = [reference.debiased_cka(x[mask], y[mask][order]) for order in orders(np.ones((2000, 1), bool), 3)]
@@ -92,6 +93,7 @@ def test_an_interval_for_tokens_leaves_out_the_pairs_within_a_sequence():
 
 
 @pytest.mark.slow
+@ignore_huge_rows
 def test_an_interval_warns_of_dominant_samples():
     x, y = synthetic(300, [20, 20])
     with pytest.warns(JaxsimWarning, match="A few samples dominate x and y"):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from data import close, normal, related, slow
+from data import close, ignore_huge_rows, normal, related, slow
 
 import jaxsim
 from benchmarks import reference
@@ -97,6 +97,7 @@ def test_a_million_sorted_rows_inside_jit():
 
 
 @pytest.mark.slow
+@ignore_huge_rows
 def test_a_hard_spectrum():
     a, b = synthetic(1024, [128] * 3), synthetic(1024, [128] * 2, seed=1)
     state = stream(a, b, cuts=range(128, 1024, 128))

@@ -196,6 +196,7 @@ def test_the_output_comes_from_the_same_pass():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_hooks_keep_gradients(checkpointed):
     model, inputs = configured("GPT2")
     expected = capture.torch(model, **inputs, layers=capture.blocks)

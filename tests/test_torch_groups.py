@@ -95,6 +95,13 @@ def group():
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_a_rank_without_rows_may_have_a_mask(group, dtype):
+    x = torch.zeros(0, 12, 16, requires_grad=True)
+    loss = objectives.for_torch(objectives.alignment_loss, group=group)
+    assert loss([x], [x.detach()], mask=torch.ones(0, 12, dtype=dtype), reduce="tokens") == 1
+
+
 def test_a_group_never_gives_the_local_loss(group):
     x, y = torch.tensor(X, requires_grad=True), torch.tensor(Y)
     compiled = jax.jit(objectives.cka_loss)

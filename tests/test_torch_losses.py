@@ -107,14 +107,14 @@ def test_scores_come_back_as_tensors():
         objectives.for_torch(objectives.alignment_loss)(*arguments, return_scores=True)
 
 
-def test_the_step_is_traced_once(monkeypatch):
+def test_later_steps_are_not_traced(monkeypatch):
     traces, original = [], call.batch_scores
     monkeypatch.setattr(call, "batch_scores", lambda *a, **options: traces.append(1) or original(*a, **options))
     for f in (objectives.cka_loss, lambda x, y: objectives.alignment_loss([jnp.tanh(x)], [y], weights=[STRENGTH])):
         loss = objectives.for_torch(f)
         for _ in range(3):
             loss(torch.tensor(X, requires_grad=True), torch.tensor(Y)).backward()
-    assert len(traces) == 3  # a user's function first runs once uncompiled
+    assert len(traces) == 4  # Before it is compiled, each loss gets one look at the values of its first batch.
 
 
 def test_a_function_that_cannot_be_jitted():

@@ -215,7 +215,7 @@ def test_the_debiased_loss_of_one_hot_rows_is_undefined():
 def test_a_steep_spectrum_in_dense_directions(name):
     """Moments alone would lose these layers' small directions."""
     x, y = (np.float32(z @ rotation(128)) for z in synthetic(2000, [128, 128]))
-    value, gradient = jax.jit(jax.value_and_grad(loss_of(name)))(x, y)
+    value, gradient = jax.jit(jax.value_and_grad(loss_of(name, drop_outliers=False)))(x, y)
     close(value, expected_loss(name, x, y), 2e-6)
     if name in ("cka", "nbs"):
         assert relative(gradient, -getattr(reference, f"{name}_gradient")(x, y)) < 1e-4

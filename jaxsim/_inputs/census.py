@@ -9,7 +9,7 @@ one-hot and binary layers after they were centred.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +20,11 @@ FACTOR = 5.0
 """The ordinary rows of GPT-2, BERT, DINOv2 and ResNet-50 stay below 4, and GPT-2's first tokens are above 10."""
 MIN_WIDTH = 16
 """A layer with fewer features is narrow."""
-MIN_ACTIVE = 6
-"""A row with so many active units is *dense*. A layer is sparse unless most of its non-zero rows are."""
+
+# A row is *dense* if it has this many active units, and this share of all units. A layer is sparse unless most of its
+# non-zero rows are dense.
+_MIN_ACTIVE = 6
+_MIN_ACTIVE_SHARE = 0.05
 
 # A norm's bin is its float32 exponent and the first bits of its fraction. So each bin is at most 3% wide.
 _FRACTION_BITS = 5
@@ -32,6 +35,11 @@ _DROPPED_BITS = 23 - _FRACTION_BITS
 # One of these two factors keeps the squares within float32, for any entries from 1e-28 to the largest.
 _ENLARGEMENT = 2.0**32
 _REDUCTION = 2.0**-72
+
+
+def is_dense(active: Any, width: int) -> Any:
+    """Return whether rows with so many active units are dense."""
+    return active >= max(_MIN_ACTIVE, _MIN_ACTIVE_SHARE * width)
 
 
 class RowSizes(NamedTuple):
@@ -63,13 +71,13 @@ class Census(NamedTuple):
     counts: Int[Array, "layers columns"]
 
     @staticmethod
-    def of(sizes: Sequence[RowSizes], counted: Sequence[Bool[Array, "*rows"]]) -> "Census":
+    def of(sizes: Sequence[RowSizes], counted: Sequence[Bool[Array, "*rows"]], widths: Sequence[int]) -> "Census":
         """Count the rows of each layer where its mask is true. Rows that are not finite are left out."""
         columns = _BINS + 3
         entries_by_shape: dict[tuple[int, ...], list[tuple[Array, Array]]] = {}
-        for layer, ((norms, active), keep) in enumerate(zip(sizes, counted, strict=True)):
+        for layer, ((norms, active), keep, width) in enumerate(zip(sizes, counted, widths, strict=True)):
             norm_bin = lax.bitcast_convert_type(norms, jnp.int32) >> _DROPPED_BITS
-            activity_bin = _BINS + jnp.int32(active > 1) + jnp.int32(active >= MIN_ACTIVE)
+            activity_bin = _BINS + jnp.int32(active > 1) + jnp.int32(is_dense(active, width))
             entries = entries_by_shape.setdefault(norms.shape, [])
             for column, is_counted in ((norm_bin, keep & (norms > 0)), (activity_bin, keep & (norms >= 0))):
                 entries.append((layer * columns + jnp.where(is_counted, column, 0), jnp.int32(is_counted)))
@@ -91,9 +99,20 @@ class Census(NamedTuple):
         return self.counts[:, -1]
 
     @property
-    def rows_with_several_active(self) -> Int[Array, " layers"]:
-        """The number of rows with more than one active unit, which a one-hot row or a binary attribute never has."""
-        return self.counts[:, -2:].sum(axis=1)
+    def like_labels(self) -> Bool[Array, " layers"]:
+        """Whether half of the rows or more have one active unit at most, as one-hot labels and attributes do."""
+        return 2 * self.counts[:, _BINS] >= self.rows
+
+    def may_copy_labels(self, sizes: Sequence[int], in_use: Bool[Array, " layers"]) -> Bool[Array, " layers"]:
+        """Return which layers of a loss are trained on labels, so that their rare rows may carry the signal too.
+
+        Those are all students if a teacher is like labels, and with a single set of layers, all if any is. `sizes`
+        holds the number of layers on each side.
+        """
+        numbers = np.arange(sum(sizes))
+        is_student = numbers < sizes[0]
+        is_teacher = numbers >= sum(sizes[:-1])
+        return is_student & jnp.any(self.like_labels & in_use & is_teacher)
 
     def limits(self, factor: float | Array) -> Float[Array, " layers"]:
         """Return the norm above which a row is an outlier. It is infinite for a sparse layer."""

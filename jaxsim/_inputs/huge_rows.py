@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxsim._inputs.arrays import is_on_the_host, is_traced, to_numpy
-from jaxsim._inputs.census import FACTOR, MIN_ACTIVE, MIN_WIDTH
+from jaxsim._inputs.census import FACTOR, MIN_WIDTH, is_dense
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs, Layout, as_stack
 from jaxsim._warn import warn
@@ -47,26 +47,40 @@ def warn_if_outliers_dominate(sets: list[Layers], inputs: Inputs) -> bool:
             warn(
                 f"In {stack.layers.describe(stack.first + index)}, rows that are over {FACTOR:.0f} times as long as "
                 f"the median hold {min(shares[index], 0.99):.0%} of the variance, so they can decide the result alone. "
-                f"To leave them out, pass mask={_remedy(inputs)}."
+                f"To leave them out, {_remedy(inputs)}."
             )
             return True
     return False
 
 
 def _remedy(inputs: Inputs) -> str:
-    """Return the expression for a mask without the outliers."""
+    """Return how to mask the outliers of this call, with code that can be pasted."""
     layout = inputs.layout
-    options = "" if inputs.mask is None else ", mask=mask"
+    mask = inputs.mask
+    positions = {layout.positions(shape) for side in inputs.layer_shapes for shape in side}
+    options = "" if mask is None else ", mask=mask"
     if layout.feature_axis != -1:
         options += f", feature_axis={layout.feature_axis}"
-    has_positions = any(len(shape) > 2 for side in inputs.layer_shapes for shape in side)
-    if has_positions and layout.reduce not in ("tokens", "mean"):
-        ordinary = f"~jaxsim.outliers(jaxsim.pool(layers, reduce={layout.reduce!r}{options}))"
-        if inputs.mask is not None and inputs.mask.ndim > 1:
-            ordinary += "[:, None]"
+    stacking = "" if inputs.axes[0] is None else f", layer_axis={inputs.axes[0]}"
+
+    if layout.reduce in ("tokens", "mean") or positions == {()}:
+        ordinary = f"~jaxsim.outliers(layers{options}{stacking})"
+        ordinary_ndim = 1 + max(map(len, positions))
     else:
-        ordinary = f"~jaxsim.outliers(layers{options})"
-    return ordinary if inputs.mask is None else f"np.asarray(mask, bool) & {ordinary}"
+        pooled = f"jaxsim.pool(layers, reduce={layout.reduce!r}{options}{stacking})"
+        ordinary = f"~jaxsim.outliers({pooled}{stacking})"
+        ordinary_ndim = 1
+    if mask is not None:
+        counted = "np.asarray(mask, bool)" + _new_axes(ordinary_ndim - mask.ndim)
+        ordinary = f"{counted} & {ordinary}{_new_axes(mask.ndim - ordinary_ndim)}"
+    if layout.reduce == "mean" and len(positions) > 1:
+        return f"first pool the layers of each shape on their own, with mask={ordinary}"
+    return f"pass mask={ordinary}"
+
+
+def _new_axes(count: int) -> str:
+    """Return the index that gives a vector so many more axes, as text."""
+    return f"[:{', None' * count}]" if count > 0 else ""
 
 
 def _uneven_stacks(sets: list[Layers], inputs: Inputs) -> Iterator[tuple[_Stack, Float[np.ndarray, "layers *rows"]]]:
@@ -145,8 +159,8 @@ def _shares_of_outliers(
         variance = square_norms.sum(axis=1) - counted.sum() * square_of_mean
         variance_of_huge = np.sum(square_norms + square_of_mean[:, None], axis=1, where=is_huge)
         variance_of_huge -= 2 * np.vecdot(mean, total_of_huge)
-        is_dense = 2 * np.sum(is_non_zero & (active >= MIN_ACTIVE), axis=1) > non_zero_rows
-        return np.where(is_dense, variance_of_huge / variance, 0)
+        dense_rows = np.sum(is_non_zero & is_dense(active, width=total.shape[1]), axis=1)
+        return np.where(2 * dense_rows > non_zero_rows, variance_of_huge / variance, 0)
 
 
 def _sums(x: Any, masks: list[Any], layer_axis: int | None, layout: Layout) -> list[Any]:

@@ -92,11 +92,17 @@ def one_layer(x: Any, name: str, *, allow_empty: bool = False) -> Layers:
 
 def one_or_many(x: Any, name: str, layer_axis: int | None) -> tuple[Layers, bool]:
     """Return an argument that may be one layer or a set, and whether it is a set. Nested lists of numbers are one."""
-    holds_layers = isinstance(x, list | tuple) and any(getattr(entry, "ndim", 0) or is_mapping(entry) for entry in x)
-    if layer_axis is None and not (holds_layers or is_mapping(x)):
+    if layer_axis is None and not _holds_layers(x):
         return one_layer(x, name), False
     (layers,) = layer_sets(layer_axis, allow_empty=False, **{name: x})
     return layers, True
+
+
+def _holds_layers(x: Any) -> bool:
+    """Return whether `x` is a mapping, or nested lists that hold an array or a mapping."""
+    if isinstance(x, list | tuple):
+        return any(getattr(entry, "ndim", 0) or _holds_layers(entry) for entry in x)
+    return is_mapping(x)
 
 
 def indexes_of(named: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:

@@ -96,7 +96,7 @@ def warn_if_mask_holds_weights(mask: Any) -> None:
     """Warn if a mask of floats has several positive values, or is traced, so that its values cannot be read."""
     if mask is None:
         return
-    mask = as_array(mask, "mask")
+    mask = as_array(mask, "mask", allow_empty=True)
     if not jnp.issubdtype(mask.dtype, jnp.floating):
         return
     remedy = "To weigh the rows, pass it as sample_weight. If it only marks the rows that count, pass mask > 0."

@@ -185,12 +185,12 @@ class UserRows(UserMeasure):
 
     @property
     def takes_mask(self) -> bool:
-        """Whether the user's code can be given a mask. A function need not have that argument."""
+        """Whether the user's code can be given a mask. A function must name that argument, and not have bound it."""
         instance = self.structure.unflatten(self.arrays)
         if not isinstance(instance, FunctionMeasure):
             return True
-        parameters = inspect.signature(instance.function).parameters.values()
-        return any(parameter.name == "mask" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        parameter = inspect.signature(instance.function).parameters.get("mask")
+        return parameter is not None and (parameter.default is None or parameter.default is parameter.empty)
 
     @property
     def has_prepare(self) -> bool:

@@ -74,7 +74,7 @@ def with_checked_mask(loss: Callable[..., Any], kwargs: dict[str, Any]) -> dict[
     The check happens here because the compiled step could not see the mask's values.
     """
     mask = kwargs.get("mask")
-    if not (is_built_in(loss) and isinstance(mask, torch.Tensor) and mask.dtype != torch.bool):
+    if not (is_built_in(loss) and isinstance(mask, torch.Tensor) and mask.dtype != torch.bool and mask.numel()):
         return kwargs
     try:
         values = to_numpy(mask)

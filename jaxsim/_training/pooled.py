@@ -41,6 +41,11 @@ class Pooling:
     """Whether a solver's gradient must be that of the plain loss, which needs every covariance and full precision."""
 
     @property
+    def sizes(self) -> list[int]:
+        """The number of layers on each side."""
+        return [len(side) for side in self.widths]
+
+    @property
     def layer_widths(self) -> list[int]:
         """The width of each layer, by its number."""
         return [width for side in self.widths for width in side]

@@ -111,9 +111,9 @@ def _screen(
     if census is None:
         return state, batch_counts, jnp.ones_like(was_usual)
 
-    surprise = surprise_of(incoming, past, census, pooling.layer_widths)
-    in_use = layers_in_use([len(side) for side in pooling.widths], pooling.pairs, state.weights)
-    is_watched = batch_counts & (state.steps >= _FIRST_STEPS) & in_use
+    in_use = jnp.asarray(layers_in_use(pooling.sizes, pooling.pairs, state.weights))
+    surprise = surprise_of(incoming, past, census, pooling, in_use)
+    is_watched = batch_counts & (state.steps >= _FIRST_STEPS)
     is_surprise = is_watched & (surprise.is_far | surprise.is_small)
     starts_afresh = jnp.any(is_surprise & ~was_usual)
     is_left_out = jnp.any(is_watched & surprise.is_far) & ~starts_afresh

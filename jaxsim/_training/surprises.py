@@ -6,7 +6,6 @@ its rows with that of the past's rows, about the past's mean or about 0. While t
 each has a mean of 1, however small or correlated the batches are.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsim._inputs.census import MIN_WIDTH, Census
 from jaxsim._linalg.basics import safe_divide
-from jaxsim._training.pooled import Frame, Totals
+from jaxsim._training.pooled import Frame, Pooling, Totals
 
 # In a wide and dense layer, a batch is a surprise if a ratio is beyond this factor.
 _TOLERANCE = 3.0
@@ -34,24 +33,26 @@ class Surprise(NamedTuple):
     """Its rows are so small that the past would swamp them."""
 
 
-def surprise_of(batch: Totals, past: Totals, census: Census, widths: Sequence[int]) -> Surprise:
-    """Compare the totals of a batch, whose rows the `census` describes, with those of the past."""
+def surprise_of(
+    batch: Totals, past: Totals, census: Census, pooling: Pooling, in_use: Bool[Array, " layers"]
+) -> Surprise:
+    """Compare the totals of a batch, whose rows the `census` describes, with the past's in the layers `in_use`."""
     spread, gap, size = (jnp.stack(part) for part in zip(*map(_ratios, batch.frames, past.frames), strict=True))
     distance = jnp.hypot(spread, gap)
     few_rows = jnp.maximum(safe_divide(_ENOUGH_ROWS, batch.rows), 1)
 
-    # With a rare attribute or class, one batch may be constant and the next a hundred times its size. So where most
-    # rows have one active unit at most, or are zero, no size is a surprise.
-    is_dense = (2 * census.dense_rows > census.rows) & (np.array(widths) >= MIN_WIDTH)
-    is_varied = 2 * census.rows_with_several_active > census.rows
-    tolerance = few_rows * jnp.select([is_dense, is_varied], [_TOLERANCE, _LOOSE_TOLERANCE], jnp.inf)
+    # With a rare attribute or class, one batch may be constant and the next a hundred times its size. So in labels,
+    # and in the layers that learn them, no size is a surprise.
+    has_any_size = census.like_labels | census.may_copy_labels(pooling.sizes, in_use)
+    is_dense = (2 * census.dense_rows > census.rows) & (np.array(pooling.layer_widths) >= MIN_WIDTH)
+    tolerance = few_rows * jnp.select([has_any_size, is_dense], [jnp.inf, _TOLERANCE], _LOOSE_TOLERANCE)
 
     # Rare rows would widen a batch more than they move its mean. So a move of the whole batch shows in any layer.
     has_moved = (spread > 0) & (gap > few_rows * _TOLERANCE * jnp.maximum(spread, 1))
-    past_varies = jnp.stack([frame.spread > 0 for frame in past.frames])
+    is_compared = in_use & jnp.stack([frame.spread > 0 for frame in past.frames])
     return Surprise(
-        is_far=past_varies & ((distance > tolerance) | has_moved),
-        is_small=past_varies & (jnp.minimum(distance, size) < 1 / tolerance),
+        is_far=is_compared & ((distance > tolerance) | has_moved),
+        is_small=is_compared & (jnp.minimum(distance, size) < 1 / tolerance),
     )
 
 

@@ -130,11 +130,12 @@ def test_a_stored_running_loss_goes_on_as_it_would_have(path):
     with ocp.StandardCheckpointer() as checkpointer:
         by_orbax = checkpointer.restore(path, fresh)
     by_leaves = jax.tree.unflatten(jax.tree.structure(fresh), np.load(path.with_suffix(".npz")).values())
+    tolerance = 2e-4 if "cca" in path.name else 1e-5  # Whitening magnifies the rounding of other machine code.
     for state in (by_orbax, by_leaves):
         state, results = record.running_steps(state, record.LATER_STEPS)
         assert state.steps == record.LATER_STEPS.stop
         for now, then in zip(results, stored(path.parent, path.name), strict=True):
-            close(now, then, 1e-5 * np.abs(then).max(), 0)
+            close(now, then, tolerance * np.abs(then).max(), 0)
 
 
 @each_stored("results/*.json")
