@@ -99,7 +99,7 @@ JOBS = {
     "nbs-step-bfloat16": training(nbs_step, dtype="bfloat16", seconds=12e-3),
     "nbs-step-float32": training(nbs_step, seconds=12e-3),
     "running-step": running(),
-    "running-step-8-cards": running(cards=8, all_reduces=4),
+    "running-step-8-cards": running(cards=8, all_reduces=5),
     "debiased-step": training(gradient(partial(jaxsim.objectives.cka_loss, debiased=True)), dtype="bfloat16"),
     "distance-gradient": loss(gradient(jaxsim.procrustes_distance), samples=256, branches=True),
     "cka-large": Job(pairs("cka"), (32, 32), 8192, 4096, seconds=0.09),

@@ -1,17 +1,20 @@
 """What the search for huge rows adds to a loss, and the warning of them to `pairwise`."""
 
+import time
 from functools import partial
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxsim
 from benchmarks.activations import synthetic
 from benchmarks.harness import ON_CPU, seconds
 from benchmarks.speed import two_sets
 from jaxsim import objectives
-from jaxsim._measures import checks
+from jaxsim._inputs.checks import checked_inputs
+from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
+from jaxsim._inputs.layers import layer_sets
 
 
 def outliers(bench):
@@ -27,21 +30,22 @@ def outliers(bench):
             a, b = jax.device_put((a, b))
         # If the second model has no huge rows, all its layers are read.
         for title, sets in (("both models", (a, b)), ("the second with itself", (b, b[::-1]))):
-            call = partial(jaxsim.pairwise, *sets)
-            work = f"CKA outside jit, 13 x 13, n = {len(a[0]):,}, {title}"
-            _compare(bench, work, call, partial(_without_the_warning, call), notes)
+            _warning(bench, f"CKA outside jit, 13 x 13, n = {len(a[0]):,}, {title}", *sets, notes)
 
 
-def _without_the_warning(call):
-    with mock.patch.object(checks, "warn_if_outliers_dominate", lambda *_: False):
-        return call()
+def _warning(bench, work, a, b, notes):
+    """The check is timed alone, since it is smaller than the noise in the time of the whole call."""
+    sets = layer_sets(None, a=a, b=b)
+    check = partial(warn_if_outliers_dominate, sets, checked_inputs(sets, None, "flatten", -1))
+    whole, part = _medians(bench, partial(jaxsim.pairwise, a, b), check)
+    _add(bench, work, whole, whole - part, notes)
 
 
 def _losses(bench, x, y, notes):
     size = f"{len(x):,} x {x.shape[1]:,} and {y.shape[1]:,}"
     x, y = jax.device_put((x, y))
     for work, step in (("a running NBS step", _running_step), ("alignment_loss by CKA", _alignment_step)):
-        _compare(bench, f"{work}, {size}", step(x, y, True), step(x, y, False), notes)
+        _add(bench, f"{work}, {size}", *_medians(bench, step(x, y, True), step(x, y, False)), notes)
 
 
 def _running_step(x, y, drop_outliers):
@@ -62,7 +66,16 @@ def _alignment_step(x, y, drop_outliers):
     return partial(jax.jit(step), x, y)
 
 
-def _compare(bench, work, with_it, without_it, notes):
-    jax.block_until_ready((with_it(), without_it()))
-    own, other = seconds([with_it, without_it], 1 if bench.quick else 8 if ON_CPU else 2, once=bench.quick)
-    bench.add(work=work, seconds=own, peers=[{"name": "without it", "seconds": other, "ratio": other / own}], **notes)
+def _medians(bench, *calls):
+    """The differences are small, so single calls take turns for some seconds."""
+    jax.block_until_ready([call() for call in calls])
+    deadline = time.perf_counter() + (6 if ON_CPU else 1)
+    times = []
+    while not times or (time.perf_counter() < deadline and not bench.quick):
+        times.append(seconds(calls, 1, once=True))
+    return np.median(times, axis=0)
+
+
+def _add(bench, work, with_it, without_it, notes):
+    peer = {"name": "without it", "seconds": without_it, "ratio": without_it / with_it}
+    bench.add(work=work, seconds=with_it, peers=[peer], **notes)

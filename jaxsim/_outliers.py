@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool
 
 from jaxsim._devices import Devices
-from jaxsim._engine import replicated, row_spec, unsharded, without_constant_folding
+from jaxsim._engine import is_on_one_cpu, replicated, row_spec, unsharded, without_constant_folding
 from jaxsim._inputs.arrays import AnyArray
 from jaxsim._inputs.census import FACTOR, MIN_WIDTH, Census, RowSizes
 from jaxsim._inputs.checks import checked_inputs
@@ -154,12 +154,13 @@ class _Rows(NamedTuple):
         if inputs.layout.reduce in ("first", "last"):
             inputs = inputs.reduced(keep_offset=True)
         layout = inputs.layout
+        on_one_cpu = is_on_one_cpu(inputs, inputs.hardware)
 
         sizes = []
         for side, layer_axis in zip(inputs.sides, inputs.axes, strict=True):
             for x in side:
                 stack = as_stack(x, layer_axis)
-                stacked_sizes = RowSizes.of(stack, [1 + axis for axis in layout.feature_axes(stack.ndim - 1)])
+                stacked_sizes = RowSizes.of(stack, layout.feature_axes_of_stack(stack.ndim), on_one_cpu)
                 if layout.reduce == "mean":
                     stacked_sizes = RowSizes(*(part.reshape(*stack.shape[:2], -1) for part in stacked_sizes))
                 sizes.extend(map(RowSizes, *map(jnp.unstack, stacked_sizes)))

@@ -10,7 +10,15 @@ from jaxsim._engine.matrices import MatrixSource, OwnMoments
 from jaxsim._engine.moments import BatchShape, follows_from_moments, moment_scores, needs_only_moments, passes_for
 from jaxsim._engine.problem import CallOptions, Indices, PairArray, all_pairs, as_matrix
 from jaxsim._engine.run import naming_the_memory_limit, score_pair, score_sets, scores
-from jaxsim._engine.sharding import local_rows, on_devices, replicated, row_spec, unsharded, without_constant_folding
+from jaxsim._engine.sharding import (
+    is_on_one_cpu,
+    local_rows,
+    on_devices,
+    replicated,
+    row_spec,
+    unsharded,
+    without_constant_folding,
+)
 from jaxsim._engine.shuffles import Shuffles, random_draws
 from jaxsim._engine.storage import group_by_width
 from jaxsim._engine.tokens import Shift, Shifted, Tokens, column_statistics, shifted, shifts_of
@@ -38,6 +46,7 @@ __all__ = [
     "column_statistics",
     "follows_from_moments",
     "group_by_width",
+    "is_on_one_cpu",
     "known_sums",
     "local_rows",
     "lost_precision",

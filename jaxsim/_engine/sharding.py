@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxsim._devices import Devices
+from jaxsim._hardware import Hardware
 from jaxsim._inputs.arrays import is_traced, is_vmapped
 from jaxsim._inputs.rows import Inputs
 from jaxsim._measures.adapters import UserCovariance, UserMeasure
@@ -189,6 +190,11 @@ def device_count(tree: Any) -> int:
     if mesh is None:
         return 1
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def is_on_one_cpu(tree: Any, hardware: Hardware) -> bool:
+    """Return whether the arrays are planned for a CPU and not sharded, so that `reduce_partly` suits them."""
+    return not hardware.batches and device_count(tree) == 1
 
 
 def is_mapped_on_a_mesh(inputs: Inputs) -> bool:

@@ -15,10 +15,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Real
 
 from jaxsim._devices import Devices
+from jaxsim._engine.sharding import is_on_one_cpu
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.arrays import compute_dtype
 from jaxsim._inputs.rows import Inputs, Layout, as_stack
-from jaxsim._linalg.basics import contract_rows, gram, power_of_two_above, safe_divide, safe_sqrt
+from jaxsim._linalg.basics import contract_rows, gram, power_of_two_above, reduce_partly, safe_divide, safe_sqrt
 from jaxsim._linalg.contraction import Operand, Passes, to_bfloat16_digits
 
 
@@ -194,11 +195,20 @@ def column_statistics(x: Real[Array, "*rows features"], tokens: Tokens) -> Colum
     """Find the range and the weighted mean of each column of `x`, over the counted rows of all devices."""
     x = lax.stop_gradient(x).astype(tokens.dtype)
     tokens = lax.stop_gradient(tokens)
-    mask = None if tokens.keep is None else tokens.keep[..., None]
-    high = tokens.devices.max(jnp.max(x, _row_axes(x), where=mask, initial=-jnp.inf))
-    low = -tokens.devices.max(jnp.max(-x, _row_axes(x), where=mask, initial=-jnp.inf))
-    weighted = x if tokens.weights is None else x * tokens.weights[..., None]
-    mean = safe_divide(tokens.column_sums(tokens.zero_masked(weighted)), tokens.count)
+    terms = x if tokens.weights is None else x * tokens.weights[..., None]
+    highs = x
+    negated_lows = -x
+    if tokens.keep is not None:
+        keep = tokens.keep[..., None]
+        highs = jnp.where(keep, highs, -jnp.inf)
+        negated_lows = jnp.where(keep, negated_lows, -jnp.inf)
+        terms = jnp.where(keep, terms, 0)
+        if is_on_one_cpu(x, tokens.hardware):
+            as_rows = [part.reshape(-1, x.shape[-1]) for part in (highs, negated_lows, terms)]
+            highs, negated_lows, terms = reduce_partly(as_rows, ("max", "max", "sum"), axis=0)
+    high = tokens.devices.max(jnp.max(highs, _row_axes(highs), initial=-jnp.inf))
+    low = -tokens.devices.max(jnp.max(negated_lows, _row_axes(highs), initial=-jnp.inf))
+    mean = safe_divide(tokens.column_sums(terms), tokens.count)
 
     # NaN is looked for in the mean, since a kernel for `max` may drop NaN, but a sum does not.
     finite = jnp.all((high < jnp.inf) & (low > -jnp.inf) & ~jnp.isnan(mean))

@@ -16,6 +16,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Real
 
+from jaxsim._linalg.basics import reduce_partly
+
 FACTOR = 5.0
 """The ordinary rows of GPT-2, BERT, DINOv2 and ResNet-50 stay below 4, and GPT-2's first tokens are above 10."""
 MIN_WIDTH = 16
@@ -51,13 +53,15 @@ class RowSizes(NamedTuple):
     """The number of active units."""
 
     @staticmethod
-    def of(x: Real[Array, "..."], feature_axes: Sequence[int]) -> "RowSizes":
+    def of(x: Real[Array, "..."], feature_axes: Sequence[int], on_one_cpu: bool) -> "RowSizes":
         x = x.astype(jnp.float32)
-        enlarged = jnp.sum(jnp.square(x * _ENLARGEMENT), feature_axes)
-        reduced = jnp.sum(jnp.square(x * _REDUCTION), feature_axes)
+        terms = [jnp.square(x * _ENLARGEMENT), jnp.square(x * _REDUCTION), jnp.float32(x > 0)]
+        if on_one_cpu and feature_axes:
+            terms = reduce_partly(terms, ("sum", "sum", "sum"), feature_axes[-1])
+        enlarged, reduced, active = (jnp.sum(term, feature_axes) for term in terms)
         norms = jnp.where(enlarged < jnp.inf, jnp.sqrt(enlarged) / _ENLARGEMENT, jnp.sqrt(reduced) / _REDUCTION)
         norms = jnp.where(reduced < jnp.inf, jnp.minimum(norms, np.finfo(np.float32).max), jnp.nan)
-        return RowSizes(norms, active=jnp.sum(x > 0, feature_axes, dtype=jnp.float32))
+        return RowSizes(norms, active)
 
 
 class Census(NamedTuple):

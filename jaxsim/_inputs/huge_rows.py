@@ -108,10 +108,6 @@ def _uneven_stacks(sets: list[Layers], inputs: Inputs) -> Iterator[tuple[_Stack,
             yield on_devices[index], np.asarray(all_square_norms[index])
 
 
-def _feature_axes(stack: Any, layout: Layout) -> tuple[int, ...]:
-    return tuple(1 + axis for axis in layout.feature_axes(stack.ndim - 1))
-
-
 def _is_uneven(square_norms: Any) -> Any:
     """Return whether there may be outliers, at far less cost than a median. NaN, as in a masked row, gives true."""
     return ~(square_norms.max() / FACTOR**2 <= square_norms.min())
@@ -119,7 +115,7 @@ def _is_uneven(square_norms: Any) -> Any:
 
 def _square_norms_on_the_host(stack: np.ndarray, layout: Layout) -> Float[np.ndarray, "layers *rows"]:
     axes = list(range(stack.ndim))
-    feature_axes = _feature_axes(stack, layout)
+    feature_axes = layout.feature_axes_of_stack(stack.ndim)
     row_axes = [axis for axis in axes if axis not in feature_axes]
     # `einsum` makes no copy of the layer, whatever its type and layout.
     return np.einsum(stack, axes, stack, axes, row_axes, dtype=np.float32, casting="unsafe")
@@ -129,7 +125,7 @@ def _square_norms_on_the_host(stack: np.ndarray, layout: Layout) -> Float[np.nda
 def _survey(arrays: list[Any], axes: tuple[int | None, ...], layout: Layout) -> tuple[list[Any], Any]:
     """Return the squared norms of the rows of each array, and whether they are uneven."""
     stacks = [as_stack(x, axis).astype(np.float32) for x, axis in zip(arrays, axes, strict=True)]
-    square_norms = [jnp.sum(stack * stack, _feature_axes(stack, layout)) for stack in stacks]
+    square_norms = [jnp.sum(stack * stack, layout.feature_axes_of_stack(stack.ndim)) for stack in stacks]
     return square_norms, jnp.stack([_is_uneven(entries) for entries in square_norms])
 
 
@@ -166,7 +162,7 @@ def _shares_of_outliers(
 def _sums(x: Any, masks: list[Any], layer_axis: int | None, layout: Layout) -> list[Any]:
     """Return the column sums of the rows under each of the `masks`, and then the active units of each row."""
     stack = as_stack(x, layer_axis)
-    feature_axes = _feature_axes(stack, layout)
+    feature_axes = layout.feature_axes_of_stack(stack.ndim)
     row_axes = tuple(axis for axis in range(1, stack.ndim) if axis not in feature_axes)
     with_features = tuple(None if axis in feature_axes else slice(None) for axis in range(stack.ndim))
     column_sums = [stack.sum(row_axes, np.float32, where=mask[with_features]) for mask in masks]

@@ -111,7 +111,7 @@ def _narrow(x: np.ndarray, axis: int | None, inputs: Inputs) -> tuple[AnyArray, 
 def _offset_shape(stack_shape: tuple[int, ...], inputs: Inputs) -> list[int]:
     """Return the shape in which one vector for each layer broadcasts against a stack of (layers, samples, ...)."""
     ndim = len(stack_shape)
-    feature_axes = [1 + axis for axis in inputs.layout.feature_axes(ndim - 1)]
+    feature_axes = inputs.layout.feature_axes_of_stack(ndim)
     shape = [stack_shape[0], 1]
     for axis in range(2, ndim):
         shape.append(stack_shape[axis] if axis in feature_axes else 1)

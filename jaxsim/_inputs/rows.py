@@ -55,6 +55,10 @@ class Layout:
             return tuple(range(1, ndim))
         return (self.feature_axis % ndim,)
 
+    def feature_axes_of_stack(self, ndim: int) -> Shape:
+        """Return the `feature_axes` of an array with so many axes, of which the first holds the layers."""
+        return tuple(1 + axis for axis in self.feature_axes(ndim - 1))
+
     def width(self, shape: Shape) -> int:
         """Return the number of features that a layer of this shape has once it is reduced."""
         if self.reduce == "flatten" or len(shape) == 1:

@@ -1,8 +1,8 @@
 """Full-precision products, guarded scalar operations and loops that sum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ Algorithm = lax.DotAlgorithmPreset | None
 _MAX_RUN_LENGTH = 2048
 # Up to this many rows, a GPU gains from factoring many matrices in one call.
 _MAX_BATCHED_QR_ROWS = 128
+# Up to this many terms, XLA for CPUs keeps a joint reduction in vector registers.
+_MAX_JOINT_TERMS = 8
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -116,6 +118,23 @@ def _fused_sum_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> 
     (x,) = primals
     (dx,) = tangents
     return fused_sum(x, axis), dx.sum(axis)
+
+
+def reduce_partly(arrays: Sequence[Array], kinds: Sequence[Literal["sum", "max"]], axis: int) -> Sequence[Array]:
+    """Shorten one axis of these arrays a few times, as the first step of a sum or a maximum along it.
+
+    XLA for CPUs writes out the terms of each separate reduction. It writes none for a joint one, but that is fast only
+    over a few entries. The axis is reshaped, so it must not be sharded.
+    """
+    shape = arrays[0].shape
+    parts = max(count for count in range(1, _MAX_JOINT_TERMS + 1) if shape[axis] % count == 0)
+    cut_shape = (*shape[:axis], parts, shape[axis] // parts, *shape[axis + 1 :])
+    identities = [np.array(0 if kind == "sum" else -np.inf, arrays[0].dtype) for kind in kinds]
+
+    def combine(a: Any, b: Any) -> list[Array]:
+        return [p + q if kind == "sum" else lax.max(p, q) for p, q, kind in zip(a, b, kinds, strict=True)]
+
+    return lax.reduce([x.reshape(cut_shape) for x in arrays], identities, combine, (axis,))
 
 
 def safe_divide(x: ArrayLike, y: Array) -> Array:
