@@ -116,7 +116,7 @@ class Census(NamedTuple):
         numbers = np.arange(sum(sizes))
         is_student = numbers < sizes[0]
         is_teacher = numbers >= sum(sizes[:-1])
-        return is_student & jnp.any(self.like_labels & in_use & is_teacher)
+        return jnp.any(self.like_labels & in_use & is_teacher) & is_student
 
     def limits(self, factor: float | Array) -> Float[Array, " layers"]:
         """Return the norm above which a row is an outlier. It is infinite for a sparse layer."""

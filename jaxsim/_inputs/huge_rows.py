@@ -42,7 +42,7 @@ def warn_if_outliers_dominate(sets: list[Layers], inputs: Inputs) -> bool:
         return False
     for stack, square_norms in _uneven_stacks(sets, inputs):
         shares = _shares_of_outliers(stack, square_norms, inputs)
-        for index in np.flatnonzero(shares > 0.5):
+        for index in np.flatnonzero(shares > 0.5).tolist():
             # The text holds no count, so that Python shows it only a few times for a loop over batches.
             warn(
                 f"In {stack.layers.describe(stack.first + index)}, rows that are over {FACTOR:.0f} times as long as "

@@ -1,6 +1,7 @@
 """Leaves the outliers out of a loss, by the rule of `jaxsim.outliers`, over the rows of all devices and all ranks."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -19,9 +20,8 @@ def layers_in_use(
     y_start = sum(sizes[:-1])
     for pair, (i, j) in enumerate(pairs):
         is_in_pair[[i, y_start + j], pair] = True
-    if weights is None:
-        return is_in_pair.any(axis=1)
-    return ((weights != 0)[None] & is_in_pair).any(axis=1)
+    has_weight: Any = np.ones(len(pairs), bool) if weights is None else weights != 0
+    return (has_weight[None] & is_in_pair).any(axis=1)
 
 
 def search_all_ranks(inputs: Inputs, in_use: Bool[AnyArray, " layers"], axis_name: Hashable | None) -> Search:
