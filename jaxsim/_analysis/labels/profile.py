@@ -58,8 +58,8 @@ class Profile:
     def _columns(self) -> dict[str, np.ndarray]:
         """Return the measures as named columns with an entry for each layer. The first has no adjacent scores."""
         columns = {
-            "adjacent_cka": np.append(np.nan, self.adjacent_cka),
-            "adjacent_nbs": np.append(np.nan, self.adjacent_nbs),
+            "adjacent_cka": np.concatenate([[np.nan], self.adjacent_cka]),
+            "adjacent_nbs": np.concatenate([[np.nan], self.adjacent_nbs]),
             "fisher_ratio": np.asarray(self.fisher_ratio),
             "cosine_separation": np.asarray(self.cosine_separation),
             "participation_ratio": np.asarray(self.participation_ratio),
