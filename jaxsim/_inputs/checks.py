@@ -61,11 +61,10 @@ def gather_inputs(
 ) -> Inputs:
     """Check and narrow the layers in one step. With `shift`, their offsets are removed.
 
-    `sees_lengths` says whether huge rows can decide the caller's result. They can always decide a mean of positions.
+    `sees_lengths` says whether huge rows can decide the caller's result.
     """
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    if sees_lengths or reduce == "mean":
-        warn_if_outliers_dominate(sets, inputs)
+    warn_if_outliers_dominate(sets, inputs, sees_lengths=sees_lengths)
     return narrowed(inputs, remove_offsets=shift)
 
 

@@ -31,11 +31,13 @@ class _Stack(NamedTuple):
     """The index of the first of them in `layers`."""
 
 
-def warn_if_outliers_dominate(sets: list[Layers], inputs: Inputs) -> bool:
+def warn_if_outliers_dominate(sets: list[Layers], inputs: Inputs, *, sees_lengths: bool = True) -> bool:
     """Warn of the first such layer whose values can be read, and return whether there was one.
 
-    The inputs must still have their offsets.
+    The inputs must still have their offsets. `sees_lengths` says whether huge rows can decide the caller's result.
     """
+    if not sees_lengths and inputs.layout.reduce != "mean":  # They can always decide a mean of positions.
+        return False
     if max(map(max, inputs.widths)) < MIN_WIDTH or is_traced(inputs.mask):
         return False
     if jax.sharding.get_abstract_mesh().manual_axes:  # Under `shard_map`, no program can run at once.

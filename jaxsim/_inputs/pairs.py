@@ -69,7 +69,7 @@ def spread_evenly(a: Sequence[str], b: Sequence[str]) -> list[tuple[int, int]]:
     Sets with the same names meet by name. Otherwise the pairs are evenly spaced, and end with the last layers.
     """
     if set(a) == set(b):
-        return [(i, b.index(name)) for i, name in enumerate(a)]
+        return list(matched(a, b, "The default pairing"))
     warn_if_guessed(a)
     warn_if_guessed(b)
     count = min(len(a), len(b))

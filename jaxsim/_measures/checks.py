@@ -80,9 +80,8 @@ def checked_measure(
 
 
 def warn_if_outliers_decide(measure: BaseMeasure, sets: list[Layers], inputs: Inputs) -> None:
-    """Warn of huge rows, unless the measure sees only their directions. They can always decide a mean of positions."""
-    if "row scale" not in measure.invariances or inputs.layout.reduce == "mean":
-        warn_if_outliers_dominate(sets, inputs)
+    """Warn of huge rows, unless the measure sees only their directions."""
+    warn_if_outliers_dominate(sets, inputs, sees_lengths="row scale" not in measure.invariances)
 
 
 def ready_for_moments(measure: M, widths: Sequence[Sequence[int]], pairs: Pairs, dtype: np.dtype) -> M:
