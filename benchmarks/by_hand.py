@@ -33,6 +33,13 @@ def cka_loss(student, teacher):
     return 1 - jnp.sum(_product(x, y) ** 2) / (jnp.linalg.norm(_product(x, x)) * jnp.linalg.norm(_product(y, y)))
 
 
+def cka_loss_in_bfloat16(student, teacher):
+    """The layers are centred and rounded to bfloat16 again, so that each product takes one pass."""
+    x, y = ((z - z.mean(axis=0, keepdims=True, dtype=jnp.float32)).astype(z.dtype) for z in (student, teacher))
+    xx, yy, xy = (jnp.matmul(a.T, b, preferred_element_type=jnp.float32) for a, b in ((x, x), (y, y), (x, y)))
+    return 1 - jnp.sum(xy**2) / (jnp.linalg.norm(xx) * jnp.linalg.norm(yy))
+
+
 def nbs_loss(student, teacher):
     x, y = _centred(student), _centred(teacher)
     return 1 - jnp.linalg.svd(_product(x, y), compute_uv=False).sum() / jnp.sqrt(jnp.sum(x * x) * jnp.sum(y * y))

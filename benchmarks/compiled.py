@@ -18,7 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsim
-from benchmarks.programs import CHIPS, collectives, work_of
+from benchmarks import by_hand
+from benchmarks.kernels import estimate
+from benchmarks.programs import CHIPS, collectives, solvers_of
 from jaxsim._hardware import CPU, hardware_of
 from jaxsim._measures.registry import MEASURES
 
@@ -35,7 +37,8 @@ class Job:
     """Whether it must do without `eigh` and SVD."""
     branches: bool = False
     seconds: float | None = None
-    """The most that its products may take on an H100."""
+    """The most that it may take on an H100, as calculated. For a running loss, that is between two refreshes."""
+    calls_no_solver: bool = False
     compiles_within: tuple | None = None
     """Another job, and how many times as long as that this one may take to compile for a TPU."""
     teacher_width: int | None = None
@@ -44,8 +47,10 @@ class Job:
     """Each holds `samples` rows of its own. A chip that has fewer uses all that it has."""
     all_reduces: int = 0
     """The most that it may have on an H100. It may have no other exchange between the cards."""
+    init: object = None
+    """Makes the state of a function that takes one first. The state is donated, as it is in a training step."""
     refresh: int | None = None
-    """For a running loss, whose function takes a state first. Its branch runs once in so many steps."""
+    """For a running loss, whose solver runs once in so many steps."""
 
 
 def pairs(measure, **options):
@@ -72,7 +77,15 @@ loss = partial(Job, layers=(1, 1), samples=4096, limit=CPU.budget)
 training = partial(loss, samples=8192, width=2048, teacher_width=4096)
 cka_step = gradient(jaxsim.objectives.cka_loss)
 nbs_step = gradient(jaxsim.objectives.nbs_loss)
-running = partial(training, running_step, dtype="bfloat16", seconds=1.2e-3, refresh=20, branches=True)
+running = partial(
+    training,
+    running_step,
+    dtype="bfloat16",
+    seconds=1.05e-3,
+    refresh=20,
+    calls_no_solver=True,
+    init=jaxsim.objectives.running_init,
+)
 
 
 def probes(a, b):
@@ -91,15 +104,18 @@ JOBS = {
     "nbs-few-samples": Job(pairs("nbs"), (13, 7), 256),
     "nbs-stream": Job(streamed, (4, 4), 2048, branches=True),
     "product-and-qr": loss(product_and_qr),
-    "nbs-gradient": loss(nbs_step, compiles_within=("product-and-qr", 5)),
+    "nbs-gradient": loss(gradient(jaxsim.nbs), compiles_within=("product-and-qr", 5)),
     "cka-gradient": loss(cka_step),
-    "cka-step-bfloat16": training(cka_step, dtype="bfloat16", seconds=1.5e-3),
-    "cka-step-float32": training(cka_step, seconds=3e-3),
-    "cka-step-8-cards": training(cka_step, dtype="bfloat16", seconds=1.5e-3, cards=8, all_reduces=5),
-    "nbs-step-bfloat16": training(nbs_step, dtype="bfloat16", seconds=12e-3),
-    "nbs-step-float32": training(nbs_step, seconds=12e-3),
+    "cka-step-bfloat16": training(cka_step, dtype="bfloat16", seconds=1.9e-3),
+    "cka-by-hand-bfloat16": training(gradient(by_hand.cka_loss_in_bfloat16), dtype="bfloat16"),
+    "cka-step-float32": training(cka_step, seconds=3.8e-3),
+    "cka-by-hand-float32": training(gradient(by_hand.cka_loss)),
+    "cka-step-8-cards": training(cka_step, dtype="bfloat16", seconds=2.2e-3, cards=8, all_reduces=5),
+    "nbs-step-bfloat16": training(nbs_step, dtype="bfloat16", seconds=11e-3, calls_no_solver=True),
+    "nbs-step-float32": training(nbs_step, seconds=12e-3, calls_no_solver=True),
+    "stream-step": training(jaxsim.streaming.update, dtype="bfloat16", init=jaxsim.streaming.init),
     "running-step": running(),
-    "running-step-8-cards": running(cards=8, all_reduces=5),
+    "running-step-8-cards": running(cards=8, seconds=1.2e-3, all_reduces=5),
     "debiased-step": training(gradient(partial(jaxsim.objectives.cka_loss, debiased=True)), dtype="bfloat16"),
     "distance-gradient": loss(gradient(jaxsim.procrustes_distance), samples=256, branches=True),
     "cka-large": Job(pairs("cka"), (32, 32), 8192, 4096, seconds=0.09),
@@ -125,25 +141,32 @@ def compile_job(job, chip, devices):
         [jax.ShapeDtypeStruct((job.samples * len(devices), width), job.dtype, sharding=sharding)] * count
         for count, width in zip(job.layers, (job.width, job.teacher_width or job.width), strict=True)
     ]
-    if job.refresh:
-        state = jax.eval_shape(partial(jaxsim.objectives.running_init, refresh=job.refresh), *sets)
+    if job.init:
+        state = jax.eval_shape(job.init, *sets)
         whole = sharding.update(spec=jax.P())
         sets.insert(0, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), state))
-    traced = jax.jit(job.f).trace(*sets)
+    traced = jax.jit(job.f, donate_argnums=0 if job.init else ()).trace(*sets)
     lowered, start = traced.lower(), time.process_time()
     compiled = lowered.compile()
-    seconds = time.process_time() - start
-    work = work_of(traced.jaxpr.jaxpr, chip, 1 / (job.refresh or 1))
-    # Every card runs all of a branch, and its share of the rest.
-    shared = work_of(traced.jaxpr.jaxpr, chip, 0)["calculated_products_s"]
-    work["calculated_products_s"] -= shared * (1 - 1 / len(devices))
-    return {
-        "compile_cpu_s": seconds,
+    row = {"compile_cpu_s": time.process_time() - start}
+    text = compiled.as_text()
+    row |= {
         "memory_bytes": compiled.memory_analysis().temp_size_in_bytes,
-        "branches": compiled.as_text().count(" conditional("),
+        "branches": text.count(" conditional("),
         "collectives": dict(Counter(kind for kind, _ in collectives(compiled))),
-        **work,
+        "solvers": solvers_of(traced.jaxpr.jaxpr, chip.platform),
     }
+    if chip is CHIPS["h100"]:
+        row |= estimate(text, taken=0 if job.refresh else 1)
+        if job.refresh:
+            row["with_refreshes_s"] = estimate(text, taken=1 / job.refresh)["calculated_s"]
+    return row
+
+
+def time_text(row):
+    if "calculated_s" not in row:
+        return ""
+    return f"{1e3 * row['products_s']:10.3f} ms{row['other_bytes'] / 1e6:10.0f} MB{1e3 * row['calculated_s']:10.3f} ms"
 
 
 def misses(job, row, rows, chip):
@@ -151,12 +174,12 @@ def misses(job, row, rows, chip):
         yield "takes more memory than its limit"
     if job.products_only and any(name.startswith(("eigh", "svd")) for name in row["solvers"]):
         yield "calls eigh or SVD"
-    if job.refresh and row["solvers"]:
+    if job.calls_no_solver and row["solvers"]:
         yield "calls a solver"
     if chip == "h100" and row["branches"] and not job.branches:
         yield "has branches"
-    if chip == "h100" and job.seconds and row["calculated_products_s"] > job.seconds:
-        yield f"has more than {job.seconds} s of products"
+    if chip == "h100" and job.seconds and row["calculated_s"] > job.seconds:
+        yield f"takes more than {job.seconds} s"
     if chip == "h100" and Counter(row["collectives"]) - Counter({"all-reduce": job.all_reduces}):
         yield f"has more exchanges between cards than {job.all_reduces} all-reduces"
     other, times = job.compiles_within or (None, None)
@@ -177,16 +200,19 @@ def main():
     os.environ.update(chip.environment)
     jax.config.update("jax_platforms", "cpu")
     devices = chip.devices()
-    print(f"Compiled for {chip.name} by JAX {jax.__version__}. Nothing ran: the products are calculated at peak rates.")
-    print(f"{'':22}{'compile':>10}{'memory':>12}{'branches':>10}{'products':>12}  solvers and exchanges")
+    print(f"Compiled for {chip.name} by JAX {jax.__version__}. Nothing ran: the times are calculated from the kernels.")
+    times = f"{'products':>13}{'other kernels':>14}{'total':>12}" if arguments.chip == "h100" else ""
+    print(f"{'':22}{'compile':>10}{'memory':>12}{'branches':>10}{times}  solvers and exchanges")
     for name in arguments.jobs or JOBS:
         row = rows[name] = compile_job(JOBS[name], chip, devices)
         solvers = ", ".join(f"{calls} x {solver}" for solver, calls in (row["solvers"] | row["collectives"]).items())
         print(
             f"{name:22}{row['compile_cpu_s']:8.1f} s{row['memory_bytes'] / 2**20:8.0f} MiB{row['branches']:10}"
-            f"{row['calculated_products_s']:10.3g} s  {solvers}",
+            f"{time_text(row)}  {solvers}",
             flush=True,
         )
+        if "with_refreshes_s" in row:
+            print(f"    with its refreshes, a mean step takes {1e3 * row['with_refreshes_s']:.3f} ms")
         for miss in misses(JOBS[name], row, rows, arguments.chip):
             print(f"    MISSED: it {miss}")
             failed = True

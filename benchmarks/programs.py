@@ -10,8 +10,6 @@ from jax.experimental.topologies import get_topology_desc
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxsim._linalg.contraction import ONE_PASS
-
 _H100 = """
 platform_name: "CUDA"  device_description_str: "NVIDIA H100 80GB HBM3"  dnn_version_info { major: 9 minor: 10 }
 gpu_device_info {
@@ -30,8 +28,6 @@ class Chip:
     platform: str
     topology: object
     environment: dict
-    rates: dict
-    """Peak operations a second, from the data sheet. A product of several passes has that share of one's rate."""
 
     def devices(self):
         return self.topology().devices
@@ -43,7 +39,6 @@ CHIPS = {
         "cuda",
         partial(get_topology_desc, "h100", "cuda", target_config=_H100, topology="1x1x8"),
         dict(JAXSIM_HARDWARE="gpu", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1", XLA_FLAGS="--xla_gpu_autotune_level=0"),
-        {"HIGHEST": 67e12, "BF16_BF16_F32": 989e12, "BF16_BF16_F32_X3": 989e12 / 3, "TF32_TF32_F32": 495e12},
     ),
     "tpu": Chip(
         "a TPU v5e",
@@ -56,17 +51,16 @@ CHIPS = {
             TPU_WORKER_HOSTNAMES="localhost",
             TPU_LOG_DIR="disabled",
         ),
-        {"HIGHEST": 197e12 / 6, "BF16_BF16_F32": 197e12, "BF16_BF16_F32_X3": 197e12 / 3},
     ),
 }
 
 
-def steps(jaxpr, platform, taken=1):
-    """Each operation that the results need, and how often it runs. Every branch counts as `taken` so often."""
-    return _steps(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0], platform, taken, 1)
+def steps(jaxpr, platform):
+    """Each operation that the results need, and how often it runs. A branch or a `while` counts once."""
+    return _steps(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0], platform, 1)
 
 
-def _steps(jaxpr, platform, taken, times):
+def _steps(jaxpr, platform, times):
     for step in jaxpr.eqns:
         yield step, times
         inner = list(jaxprs_in_params(step.params))
@@ -74,28 +68,17 @@ def _steps(jaxpr, platform, taken, times):
             inner = [
                 next(own for own, names in zip(inner, platforms, strict=True) if platform in (names or [platform]))
             ]
-        repeats = {"scan": step.params.get("length"), "cond": 1 if platforms else taken}.get(step.primitive.name, 1)
         for own in inner:
-            yield from _steps(own, platform, taken, times * repeats)
+            yield from _steps(own, platform, times * (step.params["length"] if step.primitive.name == "scan" else 1))
 
 
-def precision_of(product):
-    precision = product.params["precision"]
-    if precision == ONE_PASS:
-        return "BF16_BF16_F32"
-    return getattr(precision[0] if isinstance(precision, tuple) else precision, "name", "DEFAULT")
-
-
-def work_of(jaxpr, chip, taken=1):
-    """The time of the products at the chip's peak rates, and the calls of each solver by the shape that it gets."""
-    seconds, solvers = 0, Counter()
-    for step, times in steps(jaxpr, chip.platform, taken):
-        if step.primitive.name == "dot_general":
-            terms = math.prod(step.invars[0].aval.shape[i] for i in step.params["dimension_numbers"][0][0])
-            seconds += times * 2 * terms * step.outvars[0].aval.size / chip.rates[precision_of(step)]
-        elif step.primitive.name in ("eigh", "svd", "qr", "tridiagonal"):
+def solvers_of(jaxpr, platform):
+    """The calls of each solver, by the shape that it gets."""
+    solvers = Counter()
+    for step, times in steps(jaxpr, platform):
+        if step.primitive.name in ("eigh", "svd", "qr", "tridiagonal", "cholesky", "triangular_solve", "lu"):
             solvers[f"{step.primitive.name}{list(step.invars[0].aval.shape)}"] += times
-    return {"calculated_products_s": seconds, "solvers": dict(solvers)}
+    return dict(solvers)
 
 
 def collectives(compiled):

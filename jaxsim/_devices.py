@@ -7,7 +7,7 @@ holds collectives must wait for all collectives before it, and all collectives a
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxsim._linalg.basics import depends_on
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Devices:
         """The position of this device along the axis."""
         return jnp.int32(0) if self.axis is None else lax.axis_index(self.axis)
 
-    def sum(self, x: Array) -> Array:
-        """Turn a sum over this device's rows into the sum over all rows."""
+    def sum(self, x: T) -> T:
+        """Turn sums over this device's rows, in an array or a pytree, into the sums over all rows."""
         return lax.psum(x, self.axis) if self.split else x
 
     def max(self, x: Array) -> Array:

@@ -2,7 +2,14 @@
 
 import math
 import numbers
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # If the user gives no limit, work is refused only where it needs more than both of these, and more than the device has.
 _ALWAYS_ALLOWED_BYTES = 8 * 2**30
@@ -49,10 +56,21 @@ def require_memory(size: int, limit: int, what: str, remedy: str) -> None:
         )
 
 
-def name_the_limit(error: Exception) -> None:
-    """Add a note about `memory_limit` to `error`, if it says that a device ran out of memory.
+def naming_the_memory_limit(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function that runs a program, so that a device that runs out of memory names `memory_limit`.
 
     The device's own message names only the buffer that it could not allocate.
     """
-    if "RESOURCE_EXHAUSTED" in str(error):
-        error.add_note("To make jaxsim plan for less memory, pass memory_limit= to jaxsim.pairwise or to the loss.")
+
+    @wraps(function)
+    def decorated(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                error.add_note(
+                    "To make jaxsim plan for less memory, pass memory_limit= to jaxsim.pairwise or to the loss."
+                )
+            raise
+
+    return decorated

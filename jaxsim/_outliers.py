@@ -14,12 +14,12 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool
 
 from jaxsim._devices import Devices
-from jaxsim._engine import is_on_one_cpu, replicated, row_spec, unsharded, without_constant_folding
 from jaxsim._inputs.arrays import AnyArray
 from jaxsim._inputs.census import FACTOR, MIN_WIDTH, Census, RowSizes
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.layers import one_or_many
 from jaxsim._inputs.rows import Inputs, Shape, as_stack
+from jaxsim._placement import is_on_one_cpu, replicated, row_spec, unsharded, without_constant_folding
 from jaxsim._types import ArrayInput, LayerSet
 
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from jaxsim._engine import row_spec, unsharded
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import container_like, is_layer_set, layer_sets, one_layer
 from jaxsim._inputs.leaves import warn_if_detaching
 from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._placement import row_spec, unsharded
 from jaxsim._types import ArrayInput, LayerSet
 
 

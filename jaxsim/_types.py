@@ -1,7 +1,11 @@
-"""The types of the arguments that many public functions share."""
+"""The types that many functions share, most of them for the arguments of public ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
+
+from jaxtyping import Array, Float
+
+Scalar = Float[Array, ""]
 
 
 class SupportsArray(Protocol):

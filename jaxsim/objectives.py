@@ -17,6 +17,7 @@ from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.leaves import refuse_detaching
 from jaxsim._inputs.pairs import as_weights, chosen_pairs, only_paired, pair_labels
 from jaxsim._inputs.rows import Reduce
+from jaxsim._limits import check_limit, naming_the_memory_limit
 from jaxsim._linalg.nuclear import Method
 from jaxsim._measures.bures import NBS, ProcrustesLoss
 from jaxsim._measures.cka import CKA
@@ -25,13 +26,11 @@ from jaxsim._measures.debiased import DebiasedCKA
 from jaxsim._measures.registry import MeasureLike
 from jaxsim._results import LayerSeries
 from jaxsim._training import arguments, ranks
-from jaxsim._training.batch import mean_loss
-from jaxsim._training.call import BatchOptions, loss_of_one_pair, pair_scores
-from jaxsim._training.pooled import Scalar
+from jaxsim._training.loss import BatchOptions, loss_of_one_pair, mean_loss, pair_scores
 from jaxsim._training.running import running_init, running_loss
 from jaxsim._training.running_state import RunningState
 from jaxsim._training.whole import WholeBatch, whole_batch
-from jaxsim._types import ArrayInput, LayerPairs, LayerSet
+from jaxsim._types import ArrayInput, LayerPairs, LayerSet, Scalar
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -51,6 +50,8 @@ __all__ = [
     "running_loss",
     "whole_batch",
 ]
+
+_pair_scores = naming_the_memory_limit(pair_scores)  # for the losses that take a `memory_limit`
 
 
 def cka_loss(
@@ -378,10 +379,10 @@ def alignment_loss(
         mask=mask,
         reduce=reduce,
         feature_axis=feature_axis,
-        memory_limit=memory_limit,
+        memory_limit=check_limit(memory_limit),
         drop_outliers=drop_outliers,
     )
-    scores = pair_scores(sets, indices, resolved, batch_options, pair_weights)
+    scores = _pair_scores(sets, indices, resolved, batch_options, pair_weights)
     loss = mean_loss(scores, resolved, pair_weights)
     if return_scores:
         labels = pair_labels([layers.names for layers in sets], indices)
@@ -470,10 +471,10 @@ def redundancy_loss(
         mask=mask,
         reduce=reduce,
         feature_axis=feature_axis,
-        memory_limit=memory_limit,
+        memory_limit=check_limit(memory_limit),
         drop_outliers=drop_outliers,
     )
-    scores = pair_scores(sets, pairs, resolved, batch_options, undefined=arguments.undefined_redundancy(resolved))
+    scores = _pair_scores(sets, pairs, resolved, batch_options, undefined=arguments.undefined_redundancy(resolved))
     loss = -scores.mean() if resolved.is_distance else scores.mean()
     if return_scores:
         labels = tuple(f"{names[i]} vs {names[j]}" for i, j in pairs)

@@ -21,10 +21,11 @@ from jaxsim._limits import allowed_bytes, check_limit, require_memory
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.checks import ready_for_moments
 from jaxsim._measures.registry import MeasureLike, names, plain_options, resolve
+from jaxsim._moments.batch import Batch
 from jaxsim._progress import prefix_errors, progress_bar
 from jaxsim._results import LayerMatrix, LayerSeries
 from jaxsim._streaming.batch import updated
-from jaxsim._streaming.inputs import Batch, checked_batch
+from jaxsim._streaming.inputs import checked_batch
 from jaxsim._streaming.scores import check_measure_suits_state, estimator_of, stream_scores
 from jaxsim._streaming.state import Spec, State, checked_format, empty, merged
 from jaxsim._types import ArrayInput, LayerPairs, LayerSet

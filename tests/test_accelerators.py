@@ -14,9 +14,10 @@ from lowering import check_lowering, lowered, precisions
 import jaxsim
 from benchmarks import precision, reference, rounding
 from benchmarks.activations import synthetic
-from benchmarks.programs import CHIPS, work_of
+from benchmarks.programs import solvers_of, steps
 from jaxsim import _hardware, objectives, streaming
 from jaxsim._engine import run
+from jaxsim._linalg.runs import ONE_PASS
 
 LABELS = np.arange(80) % 3
 OTHERS = {
@@ -48,9 +49,11 @@ def test_the_defaults_need_no_eigh_and_no_svd(n, plan):
     assert "geqrf" in text and "syev" not in text and "gesvd" not in text
 
 
-def test_both_sides_of_a_loss_share_one_qr(plan):
+@pytest.mark.parametrize("widths", [(70, 100), (70, 1000)], ids=str)
+def test_the_nbs_loss_calls_no_solver_if_a_layer_is_narrow(widths, plan):
     plan("gpu")
-    assert lowered(jax.grad(objectives.nbs_loss), "gpu", *shapes(400, (70, 70))).count("geqrf_ffi") == 1
+    step = jax.jit(lambda *layers: jax.value_and_grad(objectives.nbs_loss)(*layers)).trace(*shapes(400, widths))
+    assert not solvers_of(step.jaxpr.jaxpr, "cuda")
 
 
 @pytest.mark.parametrize(
@@ -69,14 +72,36 @@ def test_tensor_cores_unless_the_user_asks_for_full_precision(f, hardware, fast,
         assert precisions(lowered(f, hardware, *shapes(64, (900, 900)))) == {"highest"}
 
 
-@pytest.mark.parametrize("dtype, passes", [("bfloat16", 10), ("float32", 18)])
-def test_the_passes_of_a_cka_step(dtype, passes, plan):
+def tensor_passes(f, *layers):
+    """The operations on the tensor cores, in units of one XᵀY of the first layer with itself."""
+    total = 0
+    for step, times in steps(jax.jit(lambda *layers: f(*layers)).trace(*layers).jaxpr.jaxpr, "cuda"):
+        if step.primitive.name == "dot_general":
+            passes = {ONE_PASS: 1, jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3: 3}.get(step.params["precision"], 0)
+            terms = np.prod([step.invars[0].aval.shape[i] for i in step.params["dimension_numbers"][0][0]])
+            total += times * passes * terms * step.outvars[0].aval.size
+    return total / layers[0].size / layers[0].shape[1]
+
+
+@pytest.mark.parametrize("dtype, passes", [("bfloat16", 6), ("float32", 10)])
+def test_a_stream_takes_the_tensor_cores(dtype, passes, plan):
+    plan("gpu")
+
+    def stream(x, y):
+        return streaming.update(streaming.init([x], [y]), [x], [y])
+
+    assert tensor_passes(stream, *[jax.ShapeDtypeStruct((512, 128), dtype)] * 2) == passes
+    assert tensor_passes(stream, *[jax.ShapeDtypeStruct((512, 64), dtype)] * 2) == 0
+
+
+@pytest.mark.parametrize(
+    "dtype, width, passes", [("bfloat16", 64, 10), ("float32", 64, 18), ("bfloat16", 4096, 6 + 4 * 5 / 8)]
+)
+def test_the_passes_of_a_cka_step(dtype, width, passes, plan):
     """Three products forward and two back, with the passes that `_linalg/contraction.py` lists."""
     plan("gpu")
-    layers = [jax.ShapeDtypeStruct((512, 64), dtype)] * 2
-    step = jax.jit(lambda *layers: jax.value_and_grad(objectives.cka_loss)(*layers)).trace(*layers)
-    seconds = work_of(step.jaxpr.jaxpr, CHIPS["h100"])["calculated_products_s"]
-    close(seconds * 989e12 / (2 * 512 * 64 * 64), passes)
+    layers = [jax.ShapeDtypeStruct((8 * width, width), dtype)] * 2
+    assert tensor_passes(jax.value_and_grad(objectives.cka_loss), *layers) == passes
     with jax.default_matmul_precision("highest"):
         assert precisions(lowered(jax.value_and_grad(objectives.cka_loss), "gpu", *layers)) == {"highest"}
 

@@ -123,10 +123,10 @@ def test_the_stored_fields():
     fields = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
     sides = [f".sides[{i}].{name}" for i in (0, 1) for name in ("scale", "finite", "mean", "own[0]")]
     assert list(fields) == [".version", ".counts", *sides, ".cross[0]"]
-    assert state.version == 1 and state.counts.tolist() == [[0, 3], [0, 0]] and state.sides[0].scale == 4
+    assert state.version == 1 and state.counts.tolist() == [[0, 3], [0, 0]] and state.sides[0].scale == 2
     close(state.sides[0].mean.sum(0), [2, 2])
-    close(state.sides[0].own[0].sum(0) * 16, [[8, 6], [6, 6]])
-    close(state.cross[0].sum(0) * 16, [[8], [6]])
+    close(state.sides[0].own[0].sum(0) * 4, [[8, 6], [6, 6]])
+    close(state.cross[0].sum(0) * 4, [[8], [6]])
 
 
 def test_errors_name_the_layer_and_keep_the_work():

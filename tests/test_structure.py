@@ -16,6 +16,8 @@ FLOORS = [
     "_linalg _devices",
     "_inputs",
     "_measures _results",
+    "_placement",
+    "_moments",
     "_engine",
     "_functions _analysis _streaming _pool _outliers",
     "_training gram stats streaming",

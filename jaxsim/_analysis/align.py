@@ -5,16 +5,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import naming_the_memory_limit, on_devices
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.rows import Inputs, Reduce
-from jaxsim._limits import allowed_bytes, require_memory
+from jaxsim._limits import allowed_bytes, naming_the_memory_limit, require_memory
 from jaxsim._linalg.axes import graded_axes
 from jaxsim._linalg.basics import matmul, sum_squares
 from jaxsim._linalg.polar import orthonormal_polar
+from jaxsim._placement import on_devices
 from jaxsim._types import ArrayInput
 
 # The working memory is taken to be this many d x d matrices, with d the larger of the two widths.

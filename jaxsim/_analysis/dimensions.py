@@ -9,23 +9,17 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import (
-    CallOptions,
-    RowSource,
-    local_rows,
-    naming_the_memory_limit,
-    on_devices,
-    pair_sums,
-    without_constant_folding,
-)
+from jaxsim._engine import CallOptions, RowSource, pair_sums
 from jaxsim._inputs.checks import gather_inputs
 from jaxsim._inputs.layers import one_or_many
 from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._limits import naming_the_memory_limit
 from jaxsim._measures.base import BaseMeasure, Sums
 from jaxsim._measures.bounds import participation
 from jaxsim._measures.cka import CKA
 from jaxsim._measures.effective_rank import EffectiveRank
 from jaxsim._measures.registry import plain_options
+from jaxsim._placement import local_rows, on_devices, without_constant_folding
 from jaxsim._results import LayerSeries, per_layer_result
 from jaxsim._types import ArrayInput, LayerSet
 

@@ -10,27 +10,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import (
-    CallOptions,
-    RowSource,
-    all_pairs,
-    as_matrix,
-    local_rows,
-    naming_the_memory_limit,
-    on_devices,
-    pair_sums,
-    unsharded,
-)
+from jaxsim._engine import CallOptions, RowSource, pair_sums
 from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import layer_sets, one_layer
+from jaxsim._inputs.pairs import all_pairs, as_matrix
 from jaxsim._inputs.rows import Inputs, Reduce, x_and_y
-from jaxsim._limits import check_limit
+from jaxsim._limits import check_limit, naming_the_memory_limit
 from jaxsim._measures.base import BaseMeasure, Sums
 from jaxsim._measures.bounds import Envelope, envelope_of, participation
 from jaxsim._measures.bures import NBS
 from jaxsim._measures.cka import CKA
 from jaxsim._measures.sqrt_cka import SqrtCKA
+from jaxsim._placement import local_rows, on_devices, unsharded
 from jaxsim._results import pytree
 from jaxsim._types import ArrayInput, LayerSet
 

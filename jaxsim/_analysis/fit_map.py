@@ -11,19 +11,21 @@ from jaxtyping import Array, Float
 
 from jaxsim._analysis.align import best_rotation, require_memory_for_a_map
 from jaxsim._devices import Devices
-from jaxsim._engine import CallOptions, naming_the_memory_limit, score_sets, unsharded
+from jaxsim._engine import CallOptions, score_sets
 from jaxsim._inputs.arrays import as_array
 from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import one_layer
 from jaxsim._inputs.offsets import warn_if_blurred
 from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._limits import naming_the_memory_limit
 from jaxsim._linalg.basics import matmul, safe_divide, sum_squares
 from jaxsim._linalg.centring import Centred, center
 from jaxsim._linalg.spectra import without_null
 from jaxsim._linalg.svd import svd
 from jaxsim._measures.guards import no_derivatives
 from jaxsim._measures.heldout import BestRidge
+from jaxsim._placement import unsharded
 from jaxsim._results import pytree
 from jaxsim._types import ArrayInput
 from jaxsim._warn import warn

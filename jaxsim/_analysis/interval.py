@@ -8,11 +8,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsim._analysis.jackknife import PerUnit, UnitMask, Units, leave_one_out, row_products, units_of, within_products
-from jaxsim._engine import unsharded
 from jaxsim._inputs.groups import as_sequences
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import eps, matmul, safe_divide, safe_sqrt
 from jaxsim._measures.debiased import DebiasedCKA
+from jaxsim._placement import unsharded
 
 # Debiased CKA needs four units, and the jackknife leaves one out.
 _MIN_UNITS_FOR_SCORE = 4

@@ -22,13 +22,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import CallOptions, RowSource, pair_sums, unsharded
+from jaxsim._engine import CallOptions, RowSource, pair_sums
 from jaxsim._inputs.groups import as_sequences
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import matmul, safe_divide, safe_sqrt
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.cka import CKA
 from jaxsim._measures.debiased import DebiasedCKA, unbiased_core
+from jaxsim._placement import unsharded
 
 Units = Float[Array, "units positions features"]
 PerUnit = Float[Array, " units"]

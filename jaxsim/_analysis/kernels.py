@@ -1,11 +1,11 @@
 """The work behind `jaxsim.gram`.
 
-Gram matrices are a source of layers for the engine: K = AAᵀ, and the factor A stands in for the features.
+A Gram matrix is written as K = AAᵀ, and its factor A stands in for the features.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine import Bank, PairArray, known_sums, pair_sums
 from jaxsim._hardware import Hardware
 from jaxsim._linalg.axes import psd_factor
 from jaxsim._linalg.basics import clip_keeping_gradient, eps, gram, matmul, safe_divide, safe_sqrt, sum_squares
@@ -30,6 +29,7 @@ from jaxsim._measures.guards import differentiable, warn_of_second_derivatives
 from jaxsim._measures.rbf import RbfCKA
 from jaxsim._measures.rsa import RSA
 from jaxsim._measures.sqrt_cka import SqrtCKA
+from jaxsim._moments.score import compared
 
 # A centred kernel is all noise if it lies within this many rounding errors of the largest entry before centring.
 _NOISE_ROUNDINGS = 4
@@ -145,19 +145,16 @@ def over_leading_axes(
     return jax.tree.map(lambda values: values.reshape(shape), scores)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Factor(LayerMoments):
-    """A kernel's factor, as the engine sees a layer. Its columns are the layer's principal components."""
+    """A kernel's factor, as a measure sees a layer. Its columns are the layer's principal components."""
 
     columns: Float[Array, "n n"]
-    variance: Float[Array, ""]
-
-    def trace(self) -> Float[Array, ""]:
-        return self.variance
 
     def covariance(self, axes: Float[Array, "n r"] | None = None) -> Float[Array, "r r"]:
-        layer = self if axes is None else self.mapped(axes)
-        return gram(layer.columns.T)
+        columns = self.columns if axes is None else matmul(self.columns, axes)
+        return gram(columns.T)
 
     def spectrum(self) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
         s = lax.stop_gradient(safe_sqrt(jnp.sum(self.columns**2, axis=0)))
@@ -168,59 +165,24 @@ class _Factor(LayerMoments):
         s, v = self.spectrum()
         return Basis(values=without_null(s), vectors=v, units=jnp.ones_like(s))
 
-    def mapped(self, axes: Float[Array, "n r"]) -> "_Factor":
-        return replace(self, columns=matmul(self.columns, axes))
-
-    def cross(self, other: "_Factor", rows: int) -> Float[Array, "r r"]:
-        return matmul(self.columns.T, other.columns)
-
 
 def _samples(k: Kernel) -> Int[Array, ""]:
     """Return the number of samples, but at least 2: without centring, a 1 x 1 kernel has a score too."""
     return jnp.int32(max(len(k.entries), 2))
 
 
-def _bank_of(kernel: Kernel) -> Bank:
-    """Return a bank whose only layer is the factor of this kernel."""
-    factor, summary = jax.tree.map(lambda x: x[None], (kernel.factor, kernel.summary))
-    return Bank(
-        members=(0,),
-        width=len(kernel.entries),
-        scale=summary.scale,
-        finite=summary.finite,
-        offset=jnp.zeros_like(summary.scale),
-        handles=(factor, summary.trace),
-        view=lambda handle: _Factor(*handle),
-        graded=True,
-    )
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _FactorSource:
-    """The factors of two kernels, as a source of layers for the driver."""
-
-    k: Kernel
-    l: Kernel
-    hardware: Hardware
-
-    def sums(self, measure: MomentMeasure, pairs: PairArray, derivative: bool) -> Sums:
-        n = len(self.k.entries)
-        return known_sums(
-            measure,
-            pairs,
-            derivative,
-            sides=[[_bank_of(self.k)], [_bank_of(self.l)]],
-            widths=((n,), (n,)),
-            samples=_samples(self.k),
-            hardware=self.hardware,
-        )
-
-
 def _sums(measure: MomentMeasure, k: Kernel, l: Kernel, hardware: Hardware) -> Sums:
-    """Run the engine on one pair of kernels, and return its sums without the axis of pairs."""
-    only_pair = np.zeros((1, 2), np.int32)
-    sums = pair_sums(_FactorSource(k, l, hardware), measure, only_pair)
+    """Run the measure on the factors of one pair of kernels, and return its sums without the axis of pairs."""
+    sums = compared(
+        measure,
+        layers=[_Factor(k.factor), _Factor(l.factor)],
+        summary=jax.tree.map(lambda *entries: jnp.stack(entries), k.summary, l.summary),
+        crosses=[matmul(k.factor.T, l.factor)],
+        pairs=[(0, 1)],
+        samples=_samples(k),
+        hardware=hardware,
+        is_graded=True,
+    )
     return Sums(core=sums.core[0], x=sums.x.take(0), y=sums.y.take(0), samples=sums.samples)
 
 

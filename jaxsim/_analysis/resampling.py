@@ -14,17 +14,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._engine import CallOptions, naming_the_memory_limit, random_draws, scores, unsharded
+from jaxsim._engine import CallOptions, random_draws, scores
 from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.checks import narrowed
 from jaxsim._inputs.groups import Groups
 from jaxsim._inputs.labels import is_integer
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs
+from jaxsim._limits import naming_the_memory_limit
 from jaxsim._linalg.basics import safe_divide
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.checks import checked_measure
 from jaxsim._measures.knn import NeighbourMeasure
+from jaxsim._placement import unsharded
 from jaxsim._warn import warn
 
 # Fewer units than this, in both halves together, leave a half with no spread of scores to speak of.

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
 from jaxsim._engine.layer import Layer
-from jaxsim._engine.problem import PairArray
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._linalg.basics import ceil_div, depends_on, entries_at, entry, loop
 from jaxsim._linalg.blocks import Cut
 from jaxsim._measures.base import Summary

@@ -5,7 +5,8 @@ import numpy as np
 
 from jaxsim._engine.bank import Bank
 from jaxsim._engine.plan import Order, Plan
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.centring import RowMask
 from jaxsim._measures.base import Sums

@@ -24,11 +24,11 @@ from jaxsim._engine.bank import (
     summary_of,
     traces_of,
 )
-from jaxsim._engine.known import KnownLayer
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.plan import Order, Plan, PreparedLayers
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
 from jaxsim._engine.sketch import sketch_axes
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.axes import graded_axes, row_space
 from jaxsim._linalg.basics import ceil_div, loop
@@ -37,6 +37,7 @@ from jaxsim._linalg.centring import RowMask
 from jaxsim._linalg.nuclear import Solver
 from jaxsim._measures.base import LayerFacts, LayerMoments, MomentMeasure, PairBatch, Prepared, Summary
 from jaxsim._measures.sketched import SketchedCKA
+from jaxsim._moments.covariance import Covariance
 
 
 class _Role(NamedTuple):
@@ -171,7 +172,7 @@ class CrossPlan(Plan):
         if self.runs_users_code and self.layers_together:
             # Only the products go together. The user's code takes the layers in turn.
             covariances = steps.map(bank, lambda layer: layer.covariance(), together=True)
-            known = replace(bank, handles=covariances, view=lambda matrix: KnownLayer(matrix, jnp.int32(0)))
+            known = replace(bank, handles=covariances, view=Covariance)
             return known.map(prepare, *facts, together=False)
         return steps.map(bank, prepare, *facts, together=self.layers_together)
 

@@ -67,7 +67,7 @@ def plans(problem: ProblemShape) -> list[CrossPlan]:
     return offers
 
 
-def known_plan(problem: ProblemShape[MomentMeasure], at_once: bool) -> CrossPlan:
+def known_plan(problem: ProblemShape[MomentMeasure]) -> CrossPlan:
     """Return the plan for layers whose products are known already, so that only the solver needs memory."""
     x_widths, y_widths = x_and_y(problem.widths)
     wanted_entries = problem.hardware.batch if problem.hardware.batches else _SMALL_BATCH
@@ -78,9 +78,8 @@ def known_plan(problem: ProblemShape[MomentMeasure], at_once: bool) -> CrossPlan
         cost=0,
         solver=choose_solver(problem, cached=False),
         rows=problem.samples,
-        batch=problem.pairs if at_once else batch,
-        layers_together=at_once or problem.hardware.batches,
-        pairs_together=at_once,
+        batch=batch,
+        layers_together=problem.hardware.batches,
         saved=problem.derivative,
         runs_users_code=isinstance(problem.measure, UserCovariance),
     )

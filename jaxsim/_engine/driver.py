@@ -1,33 +1,32 @@
 """The one way from a source of layers to the sums of their pairs.
 
-A source is rows, a training batch, a stream's state, pooled moments, or the factors of Gram matrices. Each goes through
-`pair_sums`, which refuses the derivatives that the measure lacks, and gives a derivative a plan of its own.
+A source is rows, or the moments of a stream. Each goes through `pair_sums`, which refuses the derivatives that the
+measure lacks, and gives a derivative a plan of its own.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
 from jaxsim._devices import Devices
-from jaxsim._engine.bank import Bank
 from jaxsim._engine.comparison import Comparison
-from jaxsim._engine.cross_plans import known_plan
 from jaxsim._engine.debiased.accurate import recompute_accurately
 from jaxsim._engine.loading import load_banks
 from jaxsim._engine.planner import make_plan
-from jaxsim._engine.problem import CallOptions, PairArray, ProblemShape
+from jaxsim._engine.problem import CallOptions, ProblemShape
 from jaxsim._engine.shuffles import Shuffles, shuffled_cores
-from jaxsim._hardware import Hardware
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import depends_on
 from jaxsim._linalg.centring import RowMask
 from jaxsim._measures.adapters import UserMeasure
-from jaxsim._measures.base import BaseMeasure, MomentMeasure, Sums
+from jaxsim._measures.base import BaseMeasure, Sums
 from jaxsim._measures.guards import differentiable
 
 T = TypeVar("T")
@@ -91,6 +90,9 @@ class RowSource:
 
     def sums(self, measure: BaseMeasure, pairs: PairArray, derivative: bool) -> Sums:
         row_mask = self.rows.row_mask(self.devices)
+        if self.options.is_centred:
+            no_rows = RowMask.of(jnp.zeros(row_mask.samples, bool), row_mask.samples, self.devices)
+            row_mask = replace(row_mask, centre=no_rows)
         problem = ProblemShape(
             measure=measure,
             hardware=self.rows.hardware,
@@ -121,24 +123,3 @@ class RowSource:
             # dealt out are typed as equal on all devices and others are not, so all are made to depend on the device.
             return sums._replace(core=depends_on(sums.core, self.devices.index))
         return sums
-
-
-def known_sums(
-    measure: MomentMeasure,
-    pairs: PairArray,
-    derivative: bool,
-    *,
-    sides: list[list[Bank]],
-    widths: tuple[tuple[int, ...], ...],
-    samples: Array,
-    hardware: Hardware,
-    at_once: bool = False,
-) -> Sums:
-    """Do the work of `Source.sums` for banks of layers that are known by their moments alone.
-
-    With `at_once`, the program has no loop.
-    """
-    nominal_rows = max(map(max, widths)) + 1  # With more rows than any width, no layer is factored.
-    problem = ProblemShape(measure, hardware, nominal_rows, widths, len(pairs), derivative=derivative)
-    row_mask = RowMask(None, nominal_rows, Devices(), samples)
-    return Comparison(problem, known_plan(problem, at_once), sides, row_mask, pairs).sums()

@@ -17,9 +17,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsim._engine.bank import Bank, in_layer_order, summary_of, take, traces_of
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.plan import Order, Plan, PreparedLayers
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
 from jaxsim._engine.refits import Refits, refitted_residuals, worst_of_each_group
 from jaxsim._inputs.groups import NO_GROUP
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.basics import ceil_div, entry, fold, loop, matmul, pad_to
 from jaxsim._linalg.centring import RowMask

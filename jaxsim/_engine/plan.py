@@ -7,8 +7,9 @@ from typing import NamedTuple
 from jaxtyping import Array, Float, Int
 
 from jaxsim._engine.bank import Bank
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
 from jaxsim._engine.storage import Storage
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._linalg.basics import ceil_div
 from jaxsim._linalg.centring import RowMask
 from jaxsim._measures.base import Summary

@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Int
 
 from jaxsim._hardware import CPU, Hardware
+from jaxsim._inputs.pairs import Indices, PairArray, all_pairs
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._measures.base import BaseMeasure, MomentMeasure
 from jaxsim._measures.sketched import SketchedCKA
 
-Indices = tuple[tuple[int, int], ...]
-"""Pairs of layers, by their places in x's side and in y's."""
-PairArray = Int[np.ndarray, "pairs 2"]
-"""The same as an array."""
 M = TypeVar("M", bound=BaseMeasure, covariant=True)
 
 
@@ -43,6 +39,8 @@ class CallOptions:
     """The shape of the result, if the `pairs` are the cells of a matrix."""
     is_loss: bool = False
     """Whether the call is part of a training step, which is refused only for a `memory_limit` (see `may_refuse`)."""
+    is_centred: bool = False
+    """Whether the layers must keep their means, as those do that a loss has centred and weighted itself."""
     mapped: bool = False
     """Whether the call runs under `vmap`, whose axis may be the one that a mesh shards."""
 
@@ -51,6 +49,10 @@ class CallOptions:
         if self.pairs is None:
             return all_pairs(sizes, symmetric)
         return np.array(self.pairs, np.int32)
+
+    def pair_indices(self, sizes: tuple[int, ...], symmetric: bool) -> Indices:
+        """Return the same pairs as a tuple."""
+        return tuple((i, j) for i, j in self.pair_array(sizes, symmetric).tolist())
 
 
 @dataclass(frozen=True)
@@ -140,25 +142,3 @@ class ProblemShape(Generic[M]):
         """Tell the user's progress bar, from the running program, that this share of the work begins."""
         if self.progress is not None:
             jax.debug.callback(partial(self.progress, share))
-
-
-@lru_cache
-def all_pairs(sizes: tuple[int, ...], symmetric: bool) -> PairArray:
-    """Return every pair of layers; or the upper triangle, where a set meets itself under a symmetric measure."""
-    if len(sizes) == 1 and symmetric:
-        rows, columns = np.triu_indices(sizes[0])
-    else:
-        rows, columns = np.indices(x_and_y(sizes)).reshape(2, -1)
-    return np.stack([rows, columns], axis=1).astype(np.int32)
-
-
-def as_matrix(values: Array, sizes: tuple[int, ...]) -> Array:
-    """Arrange the values of `all_pairs`, which are on the last axis, as a matrix."""
-    shape = x_and_y(sizes)
-    if values.shape[-1] == shape[0] * shape[1]:
-        return values.reshape(*values.shape[:-1], *shape)
-    i, j = all_pairs(sizes, True).T
-    places = np.zeros(shape, int)
-    places[i, j] = np.arange(len(i))
-    places[j, i] = np.arange(len(i))
-    return values[..., places]

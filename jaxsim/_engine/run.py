@@ -1,9 +1,8 @@
 """From a call's checked layers to its scores: the steps on the host, and the programs that they compile."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -13,9 +12,24 @@ from jaxsim._devices import Devices
 from jaxsim._engine.debiased.accurate import accurately_if_needed, lost_precision
 from jaxsim._engine.driver import RowSource, pair_sums, switch_under_derivative
 from jaxsim._engine.host import stacked
-from jaxsim._engine.moments import BatchShape, follows_from_moments, moment_scores
-from jaxsim._engine.problem import CallOptions, as_matrix
-from jaxsim._engine.sharding import (
+from jaxsim._engine.problem import CallOptions
+from jaxsim._engine.shuffles import Shuffles
+from jaxsim._inputs.arrays import is_traced
+from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.layers import Layers, one_layer
+from jaxsim._inputs.mistakes import warn_if_tied
+from jaxsim._inputs.pairs import as_matrix
+from jaxsim._inputs.rows import Inputs, Reduce
+from jaxsim._inputs.tokens import Tokens
+from jaxsim._limits import naming_the_memory_limit
+from jaxsim._measures.adapters import UserMeasure, UserRows
+from jaxsim._measures.base import BaseMeasure, BreaksTies, GramMeasure
+from jaxsim._measures.bures import NBS, BuresDistance, with_refined_gap
+from jaxsim._measures.checks import checked_measure
+from jaxsim._measures.debiased import DebiasedCKA
+from jaxsim._measures.heldout import HeldOutFit
+from jaxsim._moments.route import choose_route, follows_from_moments
+from jaxsim._placement import (
     all_rows,
     is_mapped_on_a_mesh,
     local_rows,
@@ -24,23 +38,6 @@ from jaxsim._engine.sharding import (
     unsharded,
     without_constant_folding,
 )
-from jaxsim._engine.shuffles import Shuffles
-from jaxsim._engine.tokens import Tokens
-from jaxsim._inputs.arrays import is_traced
-from jaxsim._inputs.checks import checked_inputs, narrowed
-from jaxsim._inputs.layers import Layers, one_layer
-from jaxsim._inputs.mistakes import warn_if_tied
-from jaxsim._inputs.rows import Inputs, Reduce
-from jaxsim._limits import name_the_limit
-from jaxsim._measures.adapters import UserMeasure, UserRows
-from jaxsim._measures.base import BaseMeasure, BreaksTies, GramMeasure
-from jaxsim._measures.bures import BuresDistance, with_refined_gap
-from jaxsim._measures.checks import checked_measure
-from jaxsim._measures.debiased import DebiasedCKA
-from jaxsim._measures.heldout import HeldOutFit
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _ONE_PAIR = CallOptions(single=True)
 _MOST_MAPPED_ROWS = 8192  # Under `vmap`, more rows than this are split among the devices, whose memory they need.
@@ -52,20 +49,6 @@ class _Result(NamedTuple):
     """For debiased CKA, whether it must be computed again by its accurate route."""
     tied_shares: Float[Array, "pairs 2"] | None = None
     """For a measure that breaks ties."""
-
-
-def naming_the_memory_limit(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a function that runs a program, so that a device that runs out of memory names `memory_limit`."""
-
-    @wraps(function)
-    def decorated(*arguments: P.args, **keywords: P.kwargs) -> T:
-        try:
-            return function(*arguments, **keywords)
-        except jax.errors.JaxRuntimeError as error:
-            name_the_limit(error)
-            raise
-
-    return decorated
 
 
 def score_pair(measure: BaseMeasure, x: Any, y: Any, mask: Any, reduce: Reduce, feature_axis: int) -> Float[Array, ""]:
@@ -100,11 +83,10 @@ def _run(inputs: Inputs, measure: BaseMeasure, options: CallOptions, shuffles: S
     """Take the last steps on the host, and call the compiled program that suits the measure."""
     if shuffles is None and is_mapped_on_a_mesh(inputs):
         # The mesh may shard the mapped axis, so the compiler should place the work.
-        shape = BatchShape.of(inputs, measure, options)
-        is_unconstrained = options.memory_limit is None and options.axis_name is None
-        if is_unconstrained and follows_from_moments(measure) and shape.suits_moments(measure):
-            return _Result(_scores_from_moments(inputs, measure, options))
-        options = replace(options, mapped=options.mapped or shape.samples <= _MOST_MAPPED_ROWS)
+        if _suits_whole_layers(inputs, measure, options):
+            return _Result(_scores_of_whole_layers(inputs, measure, options))
+        samples = inputs.samples * Devices.named(options.axis_name).shards
+        options = replace(options, mapped=options.mapped or samples <= _MOST_MAPPED_ROWS)
     if shuffles is None:
         inputs, options = stacked(inputs, options, may_merge_sides=isinstance(measure, GramMeasure))
     if isinstance(measure, DebiasedCKA):
@@ -173,13 +155,28 @@ def _on_each_device(
     return devices.mark_replicated(result)
 
 
-@partial(jax.jit, static_argnums=2)
-def _scores_from_moments(inputs: Inputs, measure: BaseMeasure, options: CallOptions) -> Array:
-    def body(inputs: Inputs, measure: BaseMeasure) -> Array:
-        tokens = Tokens.of(inputs, Devices(), keep_offset=False)
-        pairs = options.pair_array(inputs.sizes, measure.symmetric)
-        return _arranged(moment_scores(tokens, measure, pairs, options), options, inputs.sizes)
+def _suits_whole_layers(inputs: Inputs, measure: BaseMeasure, options: CallOptions) -> bool:
+    """Whether the call can take the moments of its whole layers, as a loss does."""
+    is_tall = inputs.samples > max(map(max, inputs.widths))
+    if options.memory_limit is not None or options.axis_name is not None or not is_tall:
+        return False
+    pairs = options.pair_indices(inputs.sizes, measure.symmetric)
+    return follows_from_moments(measure) and choose_route(inputs, Devices(), measure, pairs, single=False) is not None
 
+
+@partial(jax.jit, static_argnums=2)
+def _scores_of_whole_layers(inputs: Inputs, measure: BaseMeasure, options: CallOptions) -> Array:
+    pairs = options.pair_indices(inputs.sizes, measure.symmetric)
+
+    def scores_of(inputs: Inputs, measure: BaseMeasure, derivative: bool) -> Array:
+        route = choose_route(inputs, Devices(), measure, pairs, single=options.single, grades_for_solver=derivative)
+        assert route is not None
+        sums = route(Tokens.of(inputs, Devices(), keep_offset=False), measure, pairs)
+        return _arranged(measure.score(sums, options.undefined), options, inputs.sizes)
+
+    body = partial(scores_of, derivative=False)
+    if isinstance(measure, NBS):  # Only its solver needs more for a derivative.
+        body = partial(switch_under_derivative, body, partial(scores_of, derivative=True))
     return unsharded(body, without_constant_folding(inputs), measure)
 
 

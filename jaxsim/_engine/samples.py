@@ -27,8 +27,9 @@ from jaxsim._engine.bank import (
 )
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.plan import Order, Plan, PreparedLayers
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
 from jaxsim._engine.storage import storages
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.basics import gram, loop, matmul
 from jaxsim._linalg.centring import RowMask

@@ -18,8 +18,9 @@ from jaxtyping import Array, Float
 from jaxsim._engine.bank import Bank, map_side, summary_of
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.plan import Plan, PreparedLayers, halvings, slowdown
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
 from jaxsim._engine.storage import Storage, storages
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.basics import ceil_div, compensated_fold, entries_at, fold, gram, inner_products, matmul, pad_to
 from jaxsim._linalg.blocks import Blocks

@@ -14,8 +14,9 @@ from jaxtyping import Array
 from jaxsim._engine.bank import Bank, map_group_pairs, map_side, members_of, summary_of, take
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.plan import Order, Plan, PreparedLayers
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
 from jaxsim._engine.storage import Storage, bank_shapes
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.basics import loop, sum_squares
 from jaxsim._linalg.centring import RowMask, center

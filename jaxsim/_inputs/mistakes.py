@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxsim._inputs.arrays import is_on_the_host, is_traced
+from jaxsim._inputs.arrays import as_array, is_on_the_host, is_traced
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs
 from jaxsim._warn import warn
@@ -98,3 +99,19 @@ def warn_if_many_lengths(inputs: Inputs) -> None:
             "program for each. That is slow, and after some hundreds the process can crash. Pad the batches to a few "
             "shapes and pass mask=, or call jax.clear_caches() now and then."
         )
+
+
+def warn_if_mask_holds_weights(mask: Any) -> None:
+    """Warn if a mask of floats has several positive values, or is traced, so that its values cannot be read."""
+    if mask is None:
+        return
+    mask = as_array(mask, "mask", allow_empty=True)
+    if not jnp.issubdtype(mask.dtype, jnp.floating):
+        return
+    remedy = "To weigh the rows, pass it as sample_weight. If it only marks the rows that count, pass mask > 0."
+    if is_traced(mask):
+        warn(f"mask holds floats, whose values cannot be checked under jit. Every entry above 0 counts alike. {remedy}")
+    elif getattr(mask, "is_fully_addressable", True):
+        values = np.asarray(mask)
+        if len(np.unique(values[values > 0])) > 1:
+            warn(f"mask holds several values above 0, and they all count alike. {remedy}")

@@ -1,15 +1,23 @@
 """Decides which layers are compared with each other, and with what weight."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 
 from jaxsim._inputs.arrays import AnyArray, is_traced, to_numpy
 from jaxsim._inputs.layers import Layers, warn_if_guessed
 from jaxsim._inputs.names import unknown_name
+from jaxsim._inputs.rows import x_and_y
 from jaxsim._warn import warn
+
+Indices = tuple[tuple[int, int], ...]
+"""Pairs of layers, by their places in x's side and in y's."""
+PairArray = Int[np.ndarray, "pairs 2"]
+"""The same as an array."""
 
 
 def matched(a: Sequence[str], b: Sequence[str], caller: str) -> tuple[tuple[int, int], ...]:
@@ -123,3 +131,25 @@ def used_layers(sets: int, pairs: Sequence[tuple[int, int]]) -> tuple[list[list[
     used = [sorted(firsts), sorted(seconds)] if sets == 2 else [sorted(firsts | seconds)]
     renumbered = tuple((used[0].index(i), used[-1].index(j)) for i, j in pairs)
     return used, renumbered
+
+
+@lru_cache
+def all_pairs(sizes: tuple[int, ...], symmetric: bool) -> PairArray:
+    """Return every pair of layers; or the upper triangle, where a set meets itself under a symmetric measure."""
+    if len(sizes) == 1 and symmetric:
+        rows, columns = np.triu_indices(sizes[0])
+    else:
+        rows, columns = np.indices(x_and_y(sizes)).reshape(2, -1)
+    return np.stack([rows, columns], axis=1).astype(np.int32)
+
+
+def as_matrix(values: Array, sizes: tuple[int, ...]) -> Array:
+    """Arrange the values of `all_pairs`, which are on the last axis, as a matrix."""
+    shape = x_and_y(sizes)
+    if values.shape[-1] == shape[0] * shape[1]:
+        return values.reshape(*values.shape[:-1], *shape)
+    i, j = all_pairs(sizes, True).T
+    places = np.zeros(shape, int)
+    places[i, j] = np.arange(len(i))
+    places[j, i] = np.arange(len(i))
+    return values[..., places]

@@ -1,4 +1,4 @@
-"""Checks `sample_weight`, and warns of masks that look like weights."""
+"""Checks `sample_weight`."""
 
 import math
 from dataclasses import replace
@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxsim._devices import Devices
-from jaxsim._inputs.arrays import AnyArray, as_array, colocate, is_traced
+from jaxsim._inputs.arrays import AnyArray, as_array, colocate
 from jaxsim._inputs.rows import Inputs
-from jaxsim._warn import warn
 
 # Where weights are not rescaled, the largest must be within this factor of 1, so that float32 holds a sum of many.
 _WIDEST_RANGE = 1e30
@@ -90,19 +89,3 @@ def _append_axes(x: AnyArray, ndim: int) -> AnyArray:
     """Append axes of length 1 until `x` has `ndim` axes."""
     new_axes = (None,) * (ndim - x.ndim)
     return x[(..., *new_axes)]
-
-
-def warn_if_mask_holds_weights(mask: Any) -> None:
-    """Warn if a mask of floats has several positive values, or is traced, so that its values cannot be read."""
-    if mask is None:
-        return
-    mask = as_array(mask, "mask", allow_empty=True)
-    if not jnp.issubdtype(mask.dtype, jnp.floating):
-        return
-    remedy = "To weigh the rows, pass it as sample_weight. If it only marks the rows that count, pass mask > 0."
-    if is_traced(mask):
-        warn(f"mask holds floats, whose values cannot be checked under jit. Every entry above 0 counts alike. {remedy}")
-    elif getattr(mask, "is_fully_addressable", True):
-        values = np.asarray(mask)
-        if len(np.unique(values[values > 0])) > 1:
-            warn(f"mask holds several values above 0, and they all count alike. {remedy}")

@@ -60,6 +60,22 @@ def contract_rows(x: Float[Array, "*rows d"], y: Float[Array, "*rows e"]) -> Flo
     return lax.dot_general(x, y, ((row_axes, row_axes), ((), ())), precision=lax.Precision.HIGHEST)
 
 
+def outer(x: Float[Array, " d"], y: Float[Array, " e"]) -> Float[Array, "d e"]:
+    """Return xyᵀ, as a matrix product where that needs no exchange between devices.
+
+    Its derivative is then a product with a vector, for which XLA for CPUs writes out no d x e terms.
+    """
+    if may_have_sharded_features(x):
+        return jnp.outer(x, y)
+    return matmul(x[:, None], y[None])
+
+
+def may_have_sharded_features(x: Array) -> bool:
+    """Return whether `x` lies on a mesh with several Auto axes. A single axis is taken to shard the rows."""
+    mesh = jax.typeof(x).sharding.mesh
+    return sum(mesh.shape[name] > 1 for name in mesh.auto_axes) > 1
+
+
 def inner_products(x: Float[Array, "i d"], y: Float[Array, "j d"], algorithm: Algorithm) -> Float[Array, "i j"]:
     """Return XYᵀ. Tensor cores may truncate their running sums, so a fast product is summed in runs of columns."""
     num_runs = ceil_div(x.shape[1], _MAX_RUN_LENGTH)

@@ -9,11 +9,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._devices import Devices
-from jaxsim._linalg.basics import eps, safe_divide, safe_sqrt, sum_squares
+from jaxsim._linalg.basics import safe_divide, safe_sqrt, sum_squares
 from jaxsim._linalg.blocks import Cut, whole
-
-# In float32, a gradient can be multiplied by this scale and divided by it again.
-_MIN_SCALE = 2.0**-64
 
 
 @dataclass(frozen=True)
@@ -94,25 +91,10 @@ class Centred(NamedTuple):
     finite: Bool[Array, ""]
 
 
-def center(
-    x: Float[Array, "samples features"],
-    row_mask: RowMask,
-    *,
-    part: bool = False,
-    weights: Float[Array, " samples"] | None = None,
-) -> Centred:
-    """Centre a layer over its unmasked rows, and scale it to magnitude 1.
+def center(x: Float[Array, "samples features"], row_mask: RowMask) -> Centred:
+    """Centre this device's rows of a layer over the unmasked rows, and scale them to magnitude 1.
 
     One row is subtracted before the mean, so that an offset costs no digits and a constant layer is exactly zero.
-
-    Args:
-        x: This device's rows of the layer.
-        row_mask: The rows that are unmasked, and those whose mean is removed.
-        part: Whether these rows are only part of the data. Their gradient then matters even if they are all equal, as
-            a single row is. Equal rows then get a scale below their own rounding error, since a scale of 0 would pass
-            no gradient.
-        weights: A weight for each row, which must be 0 for a masked row. The mean is then weighted, and each of the
-            result's `rows` is multiplied by the square root of its weight.
     """
     devices = row_mask.devices
     centre_mask = row_mask if row_mask.centre is None else row_mask.centre
@@ -120,20 +102,12 @@ def center(
     shifted = row_mask.zero_masked(x - origin[None])
 
     scale, finite = scale_of(shifted, devices)
-    if part:
-        fallback_scale = jnp.maximum(jnp.abs(origin).max() * eps(shifted) ** 2, _MIN_SCALE)
-        scale = jnp.where(finite & (scale == 0), fallback_scale, scale)
     scaled = jnp.where(finite, shifted, 0) * safe_divide(1, scale)
 
-    if weights is None:
-        averaged_rows = scaled if centre_mask is row_mask else centre_mask.zero_masked(scaled)
-        total = devices.sum(averaged_rows.sum(axis=0))
-        mean = safe_divide(total, centre_mask.count.astype(scaled.dtype))
-        rows = row_mask.zero_masked(scaled - mean[None])
-    else:
-        total = devices.sum(jnp.sum(scaled * weights[:, None], axis=0))
-        mean = safe_divide(total, devices.sum(weights.sum()))
-        rows = (scaled - mean[None]) * safe_sqrt(weights)[:, None]
+    averaged_rows = scaled if centre_mask is row_mask else centre_mask.zero_masked(scaled)
+    total = devices.sum(averaged_rows.sum(axis=0))
+    mean = safe_divide(total, centre_mask.count.astype(scaled.dtype))
+    rows = row_mask.zero_masked(scaled - mean[None])
     return Centred(rows=rows, origin=origin, mean=mean, scale=scale, finite=finite)
 
 

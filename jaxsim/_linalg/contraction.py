@@ -9,16 +9,16 @@ one pass of the tensor cores:
     bfloat16              2     2     2 passes
     float32               4     3     4
 
+XᵀX of a wide layer is formed by the blocks of one triangle, which take 5/8 of its passes.
+
 Fewer passes lose digits on real layers. With neither side centred, the truncated sums of the means swamp the
 covariance. And the product of two low terms is up to 2⁻¹⁶ of the whole, which does not average out where a few huge
 entries decide a score.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import combinations
 from typing import Any, NamedTuple
 
 import jax
@@ -27,18 +27,20 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-# The products of the tensor cores are called through their module, so that tests and benchmarks can simulate them.
-from jaxsim._linalg import basics
-from jaxsim._linalg.basics import Algorithm, ceil_div, contract_rows, pad_to
+from jaxsim._devices import Devices
 
-# One product of bfloat16 terms. Unlike JAX's preset for it, this also casts float32 operands, such as those of a
-# backward pass.
-ONE_PASS = lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32)
+# `unless_on_a_cpu` is called through its module, so that tests and benchmarks can simulate the tensor cores.
+from jaxsim._linalg import basics
+from jaxsim._linalg.basics import Algorithm, contract_rows, may_have_sharded_features, outer, sum_squares
+from jaxsim._linalg.runs import product_in_runs, tensor_product
+from jaxsim._linalg.symmetric import Triangle, lower_triangle, mirrored, parts_of
 
 # The number of rows in one running sum. Each run writes a d x d matrix, which takes an H100 as long as one pass over
 # 1,200 rows. CKA of bfloat16 layers can afford the longer run, since its gradient is rounded to that type.
 RUN = 2048
 BFLOAT16_RUN = 4096
+# A block of a triangle has at least so many columns. An H100 would take longer to read a narrower one than to multiply.
+_MIN_BLOCK = 1024
 
 
 class Operand(NamedTuple):
@@ -52,6 +54,10 @@ class Operand(NamedTuple):
     values: Float[Array, "*rows features"]
     offset: Float[Array, " features"] | None = None
 
+    def columns(self, part: slice) -> "Operand":
+        """Return some of the layer's columns."""
+        return Operand(self.values[..., part], None if self.offset is None else self.offset[part])
+
     def in_bfloat16(self) -> Float[Array, "*rows features"]:
         """Return `values + offset`, which the tensor cores take exactly as a single term."""
         assert self.offset is not None
@@ -62,6 +68,9 @@ class Operand(NamedTuple):
         assert self.offset is not None
         column_sums = x.sum(axis=tuple(range(x.ndim - 1)))
         return jnp.outer(column_sums, self.offset)
+
+
+_Product = Callable[[Operand, Operand], Any]
 
 
 @dataclass(frozen=True)
@@ -80,18 +89,7 @@ class Passes:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def cross_product(x: Operand, y: Operand, passes: Passes) -> Float[Array, "d e"]:
     """Return XᵀY."""
-
-    def in_passes(x: Operand, y: Operand) -> Array:
-        if y.offset is not None:
-            return _product_with_bfloat16(x.values, y, passes.run)
-        if x.offset is not None:
-            return _product_with_bfloat16(y.values, x, passes.run).T
-        x_high, x_low = _split(x.values)
-        y_high, y_low = _split(y.values)
-        correction = _product(x_low, y_high) + _product(x_high, y_low) + _product(x_low, y_low)
-        return _product_in_runs(x_high, y_high, passes.run) + correction
-
-    return _by_hardware(in_passes, x, y, passes)
+    return _by_hardware(partial(_cross_in_passes, run=passes.run), x, y, passes)
 
 
 @partial(cross_product.defjvp, symbolic_zeros=True)
@@ -111,17 +109,8 @@ def _cross_product_jvp(passes: Passes, primals: tuple[Operand, Operand], tangent
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def self_product(x: Operand, passes: Passes) -> Float[Array, "d d"]:
-    """Return XᵀX. Its symmetry saves a pass over a float32 layer, and half of the derivative."""
-
-    def in_passes(x: Operand, _: Operand) -> Array:
-        if x.offset is not None:
-            product = _product_with_bfloat16(x.values, x, passes.run)
-            return (product + product.T) / 2
-        high, low = _split(x.values)
-        mixed = _product(low, high)
-        return _product_in_runs(high, high, passes.run) + (mixed + mixed.T + _product(low, low))
-
-    return _by_hardware(in_passes, x, x, passes)
+    """Return XᵀX. Its symmetry saves half of the derivative, and for a wide layer 3/8 of the product itself."""
+    return mirrored(_triangle(x, _column_parts(x, passes), passes))
 
 
 @self_product.defjvp
@@ -132,22 +121,110 @@ def _self_product_jvp(passes: Passes, primals: tuple[Operand], tangents: tuple[O
     return self_product(x, passes), half + half.T
 
 
-def _by_hardware(in_passes: Callable[[Operand, Operand], Array], x: Operand, y: Operand, passes: Passes) -> Array:
-    """Return XᵀY by `in_passes(x, y)` on the tensor cores, or at full precision on a CPU or if `passes` asks for it."""
+@partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def covariance_square(x: Operand, mean: Float[Array, " d"], count: Array, devices: Devices, passes: Passes) -> Array:
+    """Return ‖XᵀX − n mmᵀ‖² over the rows of all devices, for the `mean` m of a constant number of rows n.
 
-    def at_full_precision(x: Operand, y: Operand) -> Array:
-        return contract_rows(x.values, y.values)
+    Without a derivative, as for a teacher, the whole matrix is never put together.
+    """
+    square, _ = _square_and_triangle(x, mean, count, devices, passes)
+    return square
 
+
+@covariance_square.defjvp
+def _covariance_square_jvp(devices: Devices, passes: Passes, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, mean, count = primals
+    dx, dmean, _ = tangents
+    square, triangle = _square_and_triangle(x, mean, count, devices, passes)
+    half = devices.sum(_tangent_product(x._replace(values=dx.values), x, passes)) - outer(count * dmean, mean)
+    return square, 4 * jnp.sum(mirrored(triangle) * half)
+
+
+def _square_and_triangle(
+    x: Operand, mean: Float[Array, " d"], count: Array, devices: Devices, passes: Passes
+) -> tuple[Array, Triangle]:
+    parts = _column_parts(x, passes)
+    triangle = devices.sum(_triangle(x, parts, passes))
+    square = jnp.zeros((), mean.dtype)
+    for i, row in enumerate(triangle):
+        for j, block in enumerate(row):
+            row[j] = block - outer(count * mean[parts[i]], mean[parts[j]])
+            square += sum_squares(row[j]) * (1 if i == j else 2)
+    return square, triangle
+
+
+def _column_parts(x: Operand, passes: Passes) -> list[slice]:
+    """Return the blocks of columns in which to form the triangle of XᵀX.
+
+    At full precision the layer stays whole, since a CPU would gain only a few percent for a second copy of it. So does
+    a layer whose features may be sharded, since cutting would move them.
+    """
+    width = x.values.shape[-1]
+    if passes.three_pass is None or may_have_sharded_features(x.values):
+        return [slice(0, width)]
+    return parts_of(width, _MIN_BLOCK)
+
+
+def _triangle(x: Operand, parts: list[slice], passes: Passes) -> Triangle:
+    """Return the blocks of XᵀX up to the diagonal, for these `parts` of the columns."""
+
+    def of_bfloat16(x: Operand, _: Operand) -> Triangle:
+        excess = x.excess(x.values)
+
+        def block(i: slice, j: slice) -> Array:
+            high, low = _split(x.values[..., i])
+            single_term = x.columns(j).in_bfloat16()
+            return product_in_runs(high, single_term, passes.run) + tensor_product(low, single_term) - excess[i, j]
+
+        return lower_triangle(block, parts)
+
+    def of_float32(x: Operand, _: Operand) -> Triangle:
+        def block(i: slice, j: slice) -> Array:
+            if i != j:
+                return _cross_in_passes(x.columns(i), x.columns(j), passes.run)
+            high, low = _split(x.values[..., i])
+            mixed = tensor_product(low, high)
+            return product_in_runs(high, high, passes.run) + (mixed + mixed.T + tensor_product(low, low))
+
+        return lower_triangle(block, parts)
+
+    def at_full_precision(x: Operand, _: Operand) -> Triangle:
+        product = contract_rows(x.values, x.values)
+        return lower_triangle(lambda i, j: product[i, j], parts)
+
+    return _by_hardware(of_float32 if x.offset is None else of_bfloat16, x, x, passes, at_full_precision)
+
+
+def _at_full_precision(x: Operand, y: Operand) -> Float[Array, "d e"]:
+    return contract_rows(x.values, y.values)
+
+
+def _by_hardware(
+    in_passes: _Product, x: Operand, y: Operand, passes: Passes, plain: _Product = _at_full_precision
+) -> Any:
+    """Return `in_passes(x, y)` on the tensor cores, and `plain(x, y)` on a CPU or if `passes` asks for it."""
     if passes.three_pass is None:
-        return at_full_precision(x, y)
-    return basics.unless_on_a_cpu(in_passes, at_full_precision, x, y)
+        return plain(x, y)
+    return basics.unless_on_a_cpu(in_passes, plain, x, y)
+
+
+def _cross_in_passes(x: Operand, y: Operand, run: int) -> Float[Array, "d e"]:
+    """Return XᵀY on the tensor cores."""
+    if y.offset is not None:
+        return _product_with_bfloat16(x.values, y, run)
+    if x.offset is not None:
+        return _product_with_bfloat16(y.values, x, run).T
+    x_high, x_low = _split(x.values)
+    y_high, y_low = _split(y.values)
+    correction = tensor_product(x_low, y_high) + tensor_product(x_high, y_low) + tensor_product(x_low, y_low)
+    return product_in_runs(x_high, y_high, run) + correction
 
 
 def _product_with_bfloat16(x: Float[Array, "*rows d"], y: Operand, run: int) -> Float[Array, "d e"]:
     """Return XᵀY in two passes, for a Y that has an offset and so is a single term."""
     x_high, x_low = _split(x)
     y_term = y.in_bfloat16()
-    return _product_in_runs(x_high, y_term, run) + _product(x_low, y_term) - y.excess(x)
+    return product_in_runs(x_high, y_term, run) + tensor_product(x_low, y_term) - y.excess(x)
 
 
 def _tangent_product(dx: Operand, y: Operand, passes: Passes) -> Float[Array, "d e"]:
@@ -161,14 +238,15 @@ def _tangent_product(dx: Operand, y: Operand, passes: Passes) -> Float[Array, "d
         if y.offset is None:
             # The hardware's three passes drop the product of the low terms, so Y is given to them without its low term.
             y_high, y_low = _split(y.values)
-            product = _product(dx.values, y_high, passes.three_pass) + _product(dx.values, y_low)
+            product = tensor_product(dx.values, y_high, passes.three_pass) + tensor_product(dx.values, y_low)
         elif dx.offset is None:
-            product = _product(dx.values, y.in_bfloat16(), passes.three_pass) - y.excess(dx.values)
+            product = tensor_product(dx.values, y.in_bfloat16(), passes.three_pass) - y.excess(dx.values)
         else:
             # Forward, this is one product p, written as round(p) + (p − round(p)). Backward, the first copy of the
-            # product receives the high term of G, and the second copy the low term.
-            first = _product(dx.values, y.in_bfloat16())
-            second = _product(dx.values, y.in_bfloat16())
+            # product receives the high term of G, and the second copy the low term. That one's result is so small that
+            # it can be written in bfloat16.
+            first = tensor_product(dx.values, y.in_bfloat16())
+            second = tensor_product(_through_bfloat16(dx.values), y.in_bfloat16())
             product = to_bfloat16_digits(first) + (second - to_bfloat16_digits(second)) - y.excess(dx.values)
         return lax.reduce_precision(product, exponent_bits=8, mantissa_bits=15)
 
@@ -180,6 +258,11 @@ def to_bfloat16_digits(x: Array) -> Array:
     return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
 
 
+def _through_bfloat16(x: Array) -> Array:
+    """Round `x` to bfloat16 in a way that also makes it pass through memory in that type, as its transpose does."""
+    return lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(x.dtype)
+
+
 def _split(x: Array) -> tuple[Array, Array]:
     """Split `x` into a high and a low term, which together hold 17 of its bits as bfloat16 numbers.
 
@@ -187,87 +270,3 @@ def _split(x: Array) -> tuple[Array, Array]:
     """
     high = to_bfloat16_digits(x)
     return high, x - high
-
-
-def _product(x: Array, y: Array, algorithm: Any = ONE_PASS) -> Array:
-    """Return XᵀY on the tensor cores, with one running sum over all row axes."""
-    row_axes = tuple(range(x.ndim - 1))
-    return basics.on_tensor_cores(x, y, ((row_axes, row_axes), ((), ())), algorithm)
-
-
-def _product_in_runs(x: Array, y: Array, run: int) -> Array:
-    """Return XᵀY by one pass, in which no running sum has many more than `run` terms.
-
-    Each row axis is cut into consecutive parts. No two axes are merged, so each device keeps its rows however they are
-    sharded.
-    """
-    num_runs = round(math.prod(x.shape[:-1]) / run)
-    if num_runs < 2:
-        return _product(x, y)
-    part_counts = _parts_per_axis(x, num_runs)
-
-    # After the cut, the axes alternate between the parts of a row axis and the rows within a part.
-    part_axes = tuple(range(0, 2 * len(part_counts), 2))
-    within_part_axes = tuple(axis + 1 for axis in part_axes)
-    dimensions = ((within_part_axes, within_part_axes), (part_axes, part_axes))
-    x_parts = _cut_into_parts(x, part_counts)
-    y_parts = _cut_into_parts(y, part_counts)
-    run_sums = basics.on_tensor_cores(x_parts, y_parts, dimensions, ONE_PASS)
-    return run_sums.sum(axis=tuple(range(len(part_counts))))
-
-
-def _parts_per_axis(x: Array, num_runs: int) -> list[int]:
-    """Return into how many parts to cut each row axis, to get about `num_runs` runs. Outer axes are cut first."""
-    row_shape = x.shape[:-1]
-    part_counts = []
-    remaining_factor = num_runs
-    for size in row_shape:
-        count = _most_equal_parts(size, remaining_factor, _shard_counts(x, size))
-        part_counts.append(count)
-        remaining_factor //= count
-    if remaining_factor > 1:
-        # The sizes have no suitable factors, so the axis with the longest parts is cut further, and will be padded.
-        part_lengths = [size // count for size, count in zip(row_shape, part_counts, strict=True)]
-        longest_axis = part_lengths.index(max(part_lengths))
-        part_counts[longest_axis] *= remaining_factor
-    return part_counts
-
-
-def _cut_into_parts(layer: Array, part_counts: list[int]) -> Array:
-    """Reshape each row axis to the two axes (parts, rows within a part), padding it with zeros where needed."""
-    padded_shape = []
-    cut_shape = []
-    for size, count in zip(layer.shape[:-1], part_counts, strict=True):
-        part_length = ceil_div(size, count)
-        padded_shape.append(count * part_length)
-        cut_shape.extend([count, part_length])
-    return pad_to(layer, *padded_shape, layer.shape[-1]).reshape(*cut_shape, -1)
-
-
-def _most_equal_parts(size: int, at_most: int, shard_counts: list[int]) -> int:
-    """Return the largest number of equal parts of an axis, up to `at_most`, that suits each of the `shard_counts`.
-
-    A number suits a sharding if a part is made of whole shards, or a shard of whole parts.
-    """
-
-    def suits_shardings(count: int) -> bool:
-        return all(count % shards == 0 or shards % count == 0 for shards in shard_counts)
-
-    divisors = [count for count in range(1, min(size, at_most) + 1) if size % count == 0]
-    return max(count for count in divisors if suits_shardings(count))
-
-
-def _shard_counts(x: Array, size: int) -> list[int]:
-    """Return the numbers of shards that an axis of `x` with this size may have.
-
-    On Auto axes, an array's type shows only the mesh. So any subset of those mesh axes may shard the axis.
-    """
-    mesh = jax.typeof(x).sharding.mesh
-    mesh_sizes = [mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1]
-    shard_counts = []
-    for num_axes in range(1, len(mesh_sizes) + 1):
-        for subset in combinations(mesh_sizes, num_axes):
-            shards = math.prod(subset)
-            if size % shards == 0:
-                shard_counts.append(shards)
-    return shard_counts

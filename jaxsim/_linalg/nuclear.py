@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxsim._hardware import Hardware
 from jaxsim._linalg.basics import eps, unbatched
-from jaxsim._linalg.polar import polar, rough_polar
+from jaxsim._linalg.polar import plain_polar, polar, rough_polar
 from jaxsim._linalg.svd import singular_values
 from jaxsim._linalg.tridiagonal import tridiagonal_norm
 
@@ -27,10 +27,10 @@ _TRIDIAGONAL_TOLERANCE = 64
 
 @dataclass(frozen=True)
 class Solver:
-    """How nuclear norms are computed. The planner chooses it.
+    """How nuclear norms are computed. The planner chooses it, or `of_a_loss` where there is no plan.
 
     Attributes:
-        method: "eigh", "svd" or "polar"; or "none" for a job that needs no nuclear norm.
+        method: "eigh", "svd" or "polar"; "plain" for `plain_polar`; or "none" for a job that needs no nuclear norm.
         hardware: The hardware that the job is planned for.
         graded: The sides of C = AᵀB that the plan grades (see `axes`): 0 stands for A, and 1 for B.
     """
@@ -39,10 +39,19 @@ class Solver:
     hardware: Hardware
     graded: tuple[int, ...] = ()
 
+    @staticmethod
+    def of_a_loss(method: str | None, hardware: Hardware, is_graded: bool) -> "Solver":
+        """Return the solver for a few pairs whose products are formed already, given the measure's `method`."""
+        if method == "auto" and not is_graded:
+            method = "plain"
+        elif method == "auto":
+            method = "svd" if hardware.lapack else "polar"
+        return Solver(method or "none", hardware, graded=(0, 1) if is_graded else ())
+
     @property
     def branches(self) -> bool:
         """Whether a branch solves some pairs a second time. Under `vmap`, all pairs would take that branch."""
-        return self.method == "eigh" and self.hardware.lapack
+        return self.method == "eigh" and self.hardware.lapack and bool(self.graded)
 
 
 def by_svd(c: Batch) -> Norms:
@@ -82,9 +91,11 @@ def by_tridiagonal(c: Batch, by_rows: bool) -> Norms:
 def nuclear_norm(c: Batch, solver: Solver) -> Norms:
     """Return ‖C‖* for each C = AᵀB with ‖A‖ = ‖B‖ = 1.
 
-    The gradient is the polar factor of C, so no singular vector is ever differentiated. The gradient needs graded
-    factors A and B. So does the tridiagonal form, for which one graded factor is enough if both are equally wide.
+    The gradient is the polar factor of C, so no singular vector is ever differentiated. It keeps all its digits
+    only with graded factors A and B. The tridiagonal form needs those too, or one of them if both are equally wide.
     """
+    if solver.method == "plain":
+        return jnp.sum(_polar_factors(c, solver) * c, axis=(1, 2))
     if solver.method == "polar":
         polar_factors = jax.vmap(lambda matrix: rough_polar(matrix, solver.hardware))(c)
         return jnp.sum(polar_factors * c, axis=(1, 2))
@@ -102,8 +113,14 @@ def nuclear_norm(c: Batch, solver: Solver) -> Norms:
 def _nuclear_norm_jvp(solver: Solver, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (c,) = primals
     (dc,) = tangents
-    q = jax.vmap(lambda matrix: polar(matrix, solver.hardware.three_pass))(c)
+    q = _polar_factors(c, solver)
     return _norm_from_polar(c, q), jnp.sum(q * dc, axis=(1, 2))
+
+
+def _polar_factors(c: Batch, solver: Solver) -> Batch:
+    if solver.graded:
+        return jax.vmap(lambda matrix: polar(matrix, solver.hardware.three_pass))(c)
+    return jax.vmap(lambda matrix: plain_polar(matrix, solver.hardware))(c)
 
 
 @jax.custom_jvp

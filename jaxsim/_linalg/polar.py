@@ -1,4 +1,4 @@
-"""The polar factor UVᵀ of C = USVᵀ, from matrix products alone."""
+"""The polar factor UVᵀ of C = USVᵀ, by iterations of matrix products."""
 
 from functools import partial
 from typing import Any
@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxsim._hardware import Hardware
-from jaxsim._linalg.basics import Algorithm, eps, matmul, safe_divide, safe_sqrt, sum_squares
+from jaxsim._linalg.basics import Algorithm, eps, matmul, safe_divide, safe_sqrt, sum_squares, unbatched
 from jaxsim._linalg.svd import svd
+from jaxsim._linalg.symmetric import gram_by_triangle, inverse_above_identity
 
 # So many first steps use the more accurate of two fast products. Rounding drowns the singular values that are still
 # small, and after these steps such values weigh too little in the nuclear norm to matter.
@@ -20,6 +21,15 @@ _MIN_LOWER_BOUND = 0.05
 # `polar` takes singular values down to these fractions of ‖C‖ to 1.
 _SMALLEST_IN_FLOAT32 = 1e-11
 _SMALLEST_IN_FLOAT64 = 1e-20
+# `plain_polar` goes down to this one in float32. DistilGPT-2 against GPT-2 has 2e-8 with 4,096 rows, and 6e-11 with
+# 800, which these steps take near enough to 1.
+_SMALLEST_IF_PLAIN = 1e-10
+# A rational step is chosen as if no singular value were below this. With 1e-4, its inverse would lose a digit more.
+_MIN_RATIONAL_BOUND = 1e-3
+# The rational steps go on until every singular value is this near to 1.
+_RATIONAL_TOLERANCE = 4e-6
+# Below this size, the cubic steps take under a millisecond, and they are more accurate and compile sooner.
+_MIN_RATIONAL_SIZE = 64
 # At full precision, `polar` has converged if Q − QQᵀQ is within this many rounding errors for each row.
 _CONVERGENCE_TOLERANCE = 8
 
@@ -121,6 +131,65 @@ def _polar_jvp(algorithm: Algorithm, primals: tuple[Array], tangents: tuple[Arra
     (c,) = primals
     (dc,) = tangents
     return polar(c, algorithm), polar_tangent(c, dc)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def plain_polar(c: Float[Array, "i j"], hardware: Hardware) -> Float[Array, "i j"]:
+    """Return the polar factor of a plain product XᵀY, well enough for a gradient within 1e-3.
+
+    Nearly all of the error of an SVD comes from the SVD itself, and not from the rounding of C. An iteration avoids it,
+    and needs neither graded factors nor a solver of the device's library.
+    """
+    if c.dtype != jnp.float32:
+        return polar(c)
+    if hardware.batches or min(c.shape) < _MIN_RATIONAL_SIZE:
+        return _newton_schulz(_normalised(c), _SMALLEST_IF_PLAIN, early=hardware.three_pass, late=hardware.three_pass)
+    return unbatched(_by_rational_steps, _normalised(c))
+
+
+@plain_polar.defjvp
+def _plain_polar_jvp(hardware: Hardware, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (c,) = primals
+    (dc,) = tangents
+    return plain_polar(c, hardware), polar_tangent(c, dc)
+
+
+def _rational_weights() -> tuple[list[tuple[float, float, float]], float]:
+    """Return a, b and c for steps x ← x (a + bx²) / (1 + cx²), and the smallest singular value that they leave.
+
+    These are the weights of QDWH (Nakatsukasa, Bai and Gygi 2010), which take all of [l, 1] as near to 1 as they can.
+    """
+    weights = []
+    smallest = _SMALLEST_IF_PLAIN
+    while 1 - smallest > _RATIONAL_TOLERANCE:
+        square = max(smallest, _MIN_RATIONAL_BOUND) ** 2
+        gamma = (4 * (1 - square) / square**2) ** (1 / 3)
+        root = (1 + gamma) ** 0.5
+        a = root + (8 - 4 * gamma + 8 * (2 - square) / (square * root)) ** 0.5 / 2
+        b = (a - 1) ** 2 / 4
+        c = a + b - 1
+        weights.append((a, b, c))
+        smallest *= (a + b * smallest**2) / (1 + c * smallest**2)
+    return weights, smallest
+
+
+def _by_rational_steps(matrix: Float[Array, "i j"]) -> Float[Array, "i j"]:
+    """Take the singular values of a matrix of norm 1 to 1, in a third of the operations of the cubic steps.
+
+    Each step inverts I + c QQᵀ, which suits a CPU but not tensor cores.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        return _by_rational_steps(matrix.T).T
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def step(q: Array, weights: Array) -> tuple[Array, None]:
+        a, b, c = weights
+        inverse = inverse_above_identity(identity + c * gram_by_triangle(q))
+        return matmul(b / c * identity + (a - b / c) * inverse, q), None
+
+    weights, smallest = _rational_weights()
+    q, _ = lax.scan(step, matrix, jnp.asarray(weights, matrix.dtype))
+    return q * (2 / (1 + smallest))  # This spreads what is left of the error to both sides of 1.
 
 
 def settled_polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:

@@ -4,7 +4,7 @@ Every measure gives one number for each pair of layers, the *core*, which `finis
 measures have a smaller interface, in `interface.py`, and `adapters.py` fits them to this one.
 """
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -47,6 +47,12 @@ class Sums(NamedTuple):
     """The number of counted rows."""
     same: Any = None
     """Where a layer meets itself, so that the score is the measure's `diagonal`. The core is not computed there."""
+
+    @staticmethod
+    def of_pairs(cores: Array, layers: Summary, pairs: Sequence[tuple[int, int]], samples: Array) -> "Sums":
+        """Join the pairs' cores with their layers' entries of a summary, whose places the `pairs` give."""
+        x_places, y_places = np.array(pairs).T
+        return Sums(cores, layers.take(x_places), layers.take(y_places), samples, same=x_places == y_places)
 
 
 def option(default: Any, help: str, choices: tuple[Any, ...] | None = None) -> Any:

@@ -1,40 +1,15 @@
 """Checks a batch against what its stream holds, on the host."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Float
-
-from jaxsim._engine import unsharded
-from jaxsim._inputs.arrays import AnyArray, is_traced
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.empty import never_empty
 from jaxsim._inputs.layers import Layers, layer_sets
-from jaxsim._inputs.offsets import without_offsets
 from jaxsim._inputs.rows import Inputs
 from jaxsim._inputs.weights import with_weights, without_zero_weights
+from jaxsim._placement import unsharded
 from jaxsim._streaming.state import Spec
-
-
-class Batch(NamedTuple):
-    """Rows that will be pooled with those of other batches, so that their offsets and the size of their weights matter.
-
-    Attributes:
-        inputs: The checked arrays. Their mask also leaves out the rows of weight 0.
-        offsets: For each side, the row that was subtracted from its layers when they were narrowed to float32 on the
-            host, as the sum of two float32. It is zero for a layer that was not narrowed.
-    """
-
-    inputs: Inputs
-    offsets: list[Float[AnyArray, "2 columns"]]
-
-    @staticmethod
-    def of(inputs: Inputs) -> "Batch":
-        """Narrow the result of `batch_inputs`."""
-        inputs, offsets_by_array = without_offsets(inputs)
-        return Batch(inputs, _joined_offsets(offsets_by_array, inputs.widths))
 
 
 def batch_inputs(sets: list[Layers], mask: Any, sample_weight: Any, reduce: str, feature_axis: int) -> Inputs:
@@ -45,23 +20,6 @@ def batch_inputs(sets: list[Layers], mask: Any, sample_weight: Any, reduce: str,
     if inputs.weights is None:
         return inputs
     return replace(inputs, mask=unsharded(without_zero_weights, inputs.mask, inputs.weights))
-
-
-def _joined_offsets(
-    offsets_by_array: list[list[AnyArray | None]], widths: tuple[tuple[int, ...], ...]
-) -> list[Float[AnyArray, "2 columns"]]:
-    """Join the offsets of each side's arrays into one array, with zeros for the arrays that have none."""
-    xp = jnp if is_traced(offsets_by_array) else np
-    joined = []
-    for side_offsets, layer_widths in zip(offsets_by_array, widths, strict=True):
-        # A side is either one array for each layer, or a single array that holds all its layers.
-        array_widths = layer_widths if len(side_offsets) > 1 else (sum(layer_widths),)
-        pieces = [
-            np.zeros((2, width), np.float32) if offset is None else offset.reshape(2, width)
-            for offset, width in zip(side_offsets, array_widths, strict=True)
-        ]
-        joined.append(xp.concatenate(pieces, axis=1))
-    return joined
 
 
 def checked_batch(spec: Spec, sides: dict[str, Any], mask: Any, sample_weight: Any) -> tuple[list[Layers], Inputs]:

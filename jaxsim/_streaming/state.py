@@ -1,4 +1,4 @@
-"""The state of a stream, and the merge of two states. The fields are a stored format: see docs/formats.md.
+"""The state of a stream, which is the stored form of its `Moments`. docs/formats.md describes the fields.
 
 A float array with a leading axis of 2 holds a rounded value and its rounding error, whose sum is the value.
 """
@@ -13,11 +13,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxsim._engine import PairArray, all_pairs
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.layers import Layers
+from jaxsim._inputs.pairs import PairArray, all_pairs
 from jaxsim._inputs.rows import Layout, x_and_y
 from jaxsim._linalg.basics import add_compensated, power_of_two_above, safe_divide, two_sum
+from jaxsim._moments.merging import merge, weight_unit_for
+from jaxsim._moments.moments import Contents, Frame, Moments, Products, Strip, Totals
 from jaxsim._results import pytree
 
 _ALL_PAIRS_VERSION = 1
@@ -26,18 +28,6 @@ _CHOSEN_PAIRS_VERSION = 2
 """The format of a state that was made with `pairs`."""
 WEIGHTED_VERSION = 3
 """The format that a state takes on with its first weighted batch, so that an earlier release refuses it."""
-
-
-class Strip(NamedTuple):
-    """What one array of `State.cross` holds: the products of one layer with several consecutive layers.
-
-    Attributes:
-        layer: The place of the one layer in x's side.
-        partners: The places of the others in y's side.
-    """
-
-    layer: int
-    partners: range
 
 
 @dataclass(frozen=True)
@@ -113,6 +103,11 @@ class Spec:
             # Where a set meets itself, each layer keeps only its products with the later layers.
             return [Strip(i, range(i + 1, y_count)) for i in range(x_count - 1)]
         return [Strip(i, range(y_count)) for i in range(x_count)]
+
+    @property
+    def contents(self) -> Contents:
+        """The products that an exact stream holds."""
+        return Contents(self.widths, tuple(self.strips), has_covariance=(True,) * sum(self.layer_counts))
 
     def described(self, arguments: tuple[str, str]) -> list[list[tuple[str, int]]]:
         """Return how a message names each layer that is scored, with its width.
@@ -273,126 +268,90 @@ def weight_from_words(words: UInt32[Array, " 2"], dtype: Any) -> Float[Array, " 
     return jnp.stack(two_sum(high, low))
 
 
-def weight_unit(state: State) -> Float[Array, ""]:
-    """Return what the weights in the state's moments are divided by. It is 1 if the rows came without weights."""
-    return unit_for(total_weight(state)[0], count_as_float(state))
+def moments_of(state: State) -> Moments:
+    """Return the moments that the state of an exact stream stores."""
+    frames = []
+    for side, widths in zip(state.sides, state.spec.widths, strict=True):
+        # The columns are gathered, since a slice would be built into the kernels that follow, and each of those would
+        # then be compiled on its own.
+        ends = np.cumsum(widths)
+        means = [side.mean[:, np.arange(end - width, end)] for width, end in zip(widths, ends, strict=True)]
+        frames.extend(map(Frame, means, jnp.unstack(side.scale), jnp.unstack(side.finite)))
+    rows = count_as_float(state)
+    weight = total_weight(state)[0]
+    totals = Totals(rows=rows, weight=weight, weight_unit=weight_unit_for(weight, rows), frames=tuple(frames))
+
+    def products_at(index: int) -> Products:
+        covariances = tuple(own[index] for side in state.sides for own in side.own)
+        traces = jnp.stack([jnp.trace(matrix) for matrix in covariances])
+        return Products(traces, covariances, tuple(cross[index] for cross in state.cross))
+
+    return Moments(state.spec.contents, totals, products=products_at(0), errors=products_at(1))
 
 
-def unit_for(weight: Float[Array, ""], count: Float[Array, ""]) -> Float[Array, ""]:
-    """Return a power of two near the mean weight of `count` rows whose weights sum to `weight`.
+def holding(state: State, moments: Moments) -> State:
+    """Return the state of an exact stream with these moments. Its counts must be those of the same rows already."""
+    assert moments.errors is not None
+    # The counts have more digits than the moments' totals, so they can give another power of two as the unit.
+    unit = weight_unit_for(total_weight(state)[0], count_as_float(state))
+    factor = safe_divide(moments.totals.weight_unit, unit)
+    stored = jax.tree.map(lambda *parts: factor * jnp.stack(parts), moments.products, moments.errors)
 
-    No step of this rounds, so every device finds the same unit in a stored state.
-    """
-    return safe_divide(power_of_two_above(weight), power_of_two_above(count))
-
-
-_Adjustment = Float[Array, "3 columns"]
-"""What the merge of two states p and q needs for each column.
-
-Rows 0 and 1 are the factors that bring p and q to their common scale. Row 2 is q's mean less p's, in that scale.
-"""
+    sides = []
+    ends = np.cumsum(state.spec.layer_counts)
+    for count, end in zip(state.spec.layer_counts, ends, strict=True):
+        layers = slice(end - count, end)
+        side = SideState(
+            scale=moments.totals.scales[layers],
+            finite=moments.totals.finite[layers],
+            mean=jnp.concatenate([frame.mean for frame in moments.totals.frames[layers]], axis=1),
+            own=stored.covariances[layers],  # pyright: ignore[reportArgumentType]
+        )
+        sides.append(side)
+    return replace(state, sides=tuple(sides), cross=stored.crosses)
 
 
 def merged(p: State, q: State) -> State:
-    """Return the state of the rows of both `p` and `q`, which have the same spec.
-
-    This is Chan's update. If p's rows weigh m in all and q's weigh n, and the means of X and Y differ between the two
-    by Δx and Δy, then the centred products add up as
-
-        XᵀY = (XᵀY)_p + (XᵀY)_q + m n / (m + n) · Δx Δyᵀ.
-
-    Each state has its own scales for the layers and its own unit of weight, so all terms are first brought to those of
-    the result.
-    """
-    spec = p.spec
-    result = _with_merged_counts(p, q)
-    m = total_weight(p)[0]
-    n = total_weight(q)[0]
-    q_share = safe_divide(n, m + n)
-    unit = weight_unit(result)
-    p_weight = safe_divide(weight_unit(p), unit)
-    q_weight = safe_divide(weight_unit(q), unit)
-    gap_weight = safe_divide(m * q_share, unit)
-
-    def merged_product(p_product: Array, q_product: Array, x: _Adjustment, y: _Adjustment) -> Array:
-        p_factor = (p_weight * x[0])[:, None] * y[0][None, :]
-        q_factor = (q_weight * x[1])[:, None] * y[1][None, :]
-        gaps = x[2][:, None] * y[2][None, :]
-        return add_compensated(
-            p_product * p_factor[None], high=q_product[0] * q_factor + gap_weight * gaps, low=q_product[1] * q_factor
-        )
-
-    sides = []
-    adjustments_by_side = []
-    adjustments_by_layer = []
-    for p_side, q_side, widths in zip(p.sides, q.sides, spec.stored_widths, strict=True):
-        gap = (q_side.mean[0] - p_side.mean[0]) + (q_side.mean[1] - p_side.mean[1])
-        gap = jnp.where((m > 0) & (n > 0), gap, 0)
-        scale, side_adjustment = _common_scale(p_side, q_side, gap, widths, spec.exact)
-        layer_adjustments = _split_by_layer(side_adjustment, widths)
-        own = tuple(
-            merged_product(p_own, q_own, adjustment, adjustment)
-            for p_own, q_own, adjustment in zip(p_side.own, q_side.own, layer_adjustments, strict=True)
-        )
-
-        # The new mean is a step from the heavier mean, so that the rounding error of the step is small beside it.
-        heavier_mean = jnp.where(m >= n, p_side.mean, q_side.mean)
-        step = gap * jnp.where(m >= n, q_share, -safe_divide(m, m + n))
-        mean = add_compensated(heavier_mean, step)
-
-        sides.append(SideState(scale=scale, finite=p_side.finite & q_side.finite, mean=mean, own=own))
-        adjustments_by_side.append(side_adjustment)
-        adjustments_by_layer.append(layer_adjustments)
-
-    x_adjustments, y_adjustments = x_and_y(adjustments_by_layer)
-    _, y_side_adjustment = x_and_y(adjustments_by_side)
-    cross = []
-    for p_cross, q_cross, strip in zip(p.cross, q.cross, spec.strips, strict=True):
-        if len(strip.partners) == 1:
-            y_adjustment = y_adjustments[strip.partners[0]]
-        else:
-            y_adjustment = y_side_adjustment[:, spec.columns(strip.partners)]
-        cross.append(merged_product(p_cross, q_cross, x_adjustments[strip.layer], y_adjustment))
-    return replace(result, sides=tuple(sides), cross=tuple(cross))
+    """Return the state of the rows of both `p` and `q`, which have the same spec."""
+    counted = with_more_counts(p, q.version, q.counts, total_weight(q))
+    if p.spec.exact:
+        return holding(counted, merge(moments_of(p), moments_of(q)))
+    return _with_summed_estimates(counted, q)
 
 
-def _with_merged_counts(p: State, q: State) -> State:
-    """Return `p` with the version, the counts and the total weight of both states together."""
-    version = jnp.maximum(p.version, q.version)
-    low = p.counts[:, 1] + q.counts[:, 1]
-    carry = (low < p.counts[:, 1]).astype(jnp.uint32)
-    high = p.counts[:, 0] + q.counts[:, 0] + carry
+def with_more_counts(state: State, version: Any, counts: UInt32[Array, "2 2"], weight: Float[Array, " 2"]) -> State:
+    """Return the state with the counts and the total weight of more rows, which need this format `version`."""
+    version = jnp.maximum(state.version, version)
+    low = state.counts[:, 1] + counts[:, 1]
+    carry = (low < state.counts[:, 1]).astype(jnp.uint32)
+    high = state.counts[:, 0] + counts[:, 0] + carry
     counts = jnp.stack([high, low], axis=1)
 
-    weight = weight_as_words(add_compensated(total_weight(p), *total_weight(q)))
-    weight_or_skipped = jnp.where(version >= WEIGHTED_VERSION, weight, counts[1])
-    return replace(p, version=version, counts=jnp.stack([counts[0], weight_or_skipped]))
+    weight_words = weight_as_words(add_compensated(total_weight(state), *weight))
+    weight_or_skipped = jnp.where(version >= WEIGHTED_VERSION, weight_words, counts[1])
+    return replace(state, version=version, counts=jnp.stack([counts[0], weight_or_skipped]))
 
 
-def _common_scale(
-    p_side: SideState, q_side: SideState, gap: Float[Array, " columns"], widths: tuple[int, ...], exact: bool
-) -> tuple[Float[Array, " layers"], _Adjustment]:
-    """Return the scale of each merged layer, and the adjustment that brings the side's columns to it.
+def _with_summed_estimates(p: State, q: State) -> State:
+    """Return the minibatch state `p` with the sums of HSIC of `q` added to its own. HSIC is quadratic in each layer."""
+    sides = []
+    factors_by_side = []
+    for p_side, q_side in zip(p.sides, q.sides, strict=True):
+        scale = power_of_two_above(jnp.maximum(p_side.scale, q_side.scale))
+        factors = (jnp.stack([p_side.scale, q_side.scale]) * safe_divide(1, scale)[None]) ** 2
+        own = _rescaled_sum(jnp.concatenate(p_side.own, axis=2), jnp.concatenate(q_side.own, axis=2), factors**2)
+        finite = p_side.finite & q_side.finite
+        sides.append(SideState(scale, finite, p_side.mean, own=tuple(jnp.split(own, len(scale), axis=2))))
+        factors_by_side.append(factors)
 
-    The scale is a power of two that bounds the layer's two scales and the `gap` between its two means.
-    """
-    layer_of_column = np.repeat(np.arange(len(widths)), widths)
-    largest_gap = jax.ops.segment_max(jnp.abs(lax.stop_gradient(gap)), layer_of_column, len(widths))
-    scale = power_of_two_above(jnp.maximum(jnp.maximum(p_side.scale, q_side.scale), largest_gap))
-    inverse_scale = safe_divide(1, scale)
-
-    # XᵀY is linear in each of its layers, but the HSIC that a minibatch stream keeps is quadratic in each.
-    power = 1 if exact else 2
-    p_factor = (p_side.scale * inverse_scale)[layer_of_column] ** power
-    q_factor = (q_side.scale * inverse_scale)[layer_of_column] ** power
-    return scale, jnp.stack([p_factor, q_factor, gap * inverse_scale[layer_of_column]])
+    x_factors, y_factors = x_and_y(factors_by_side)
+    cross = []
+    for p_cross, q_cross, strip in zip(p.cross, q.cross, p.spec.strips, strict=True):
+        factors = x_factors[:, strip.layer, None] * y_factors[:, p.spec.columns(strip.partners)]
+        cross.append(_rescaled_sum(p_cross, q_cross, factors))
+    return replace(p, sides=tuple(sides), cross=tuple(cross))
 
 
-def _split_by_layer(adjustment: _Adjustment, widths: tuple[int, ...]) -> list[_Adjustment]:
-    """Split the adjustment of a side into those of its layers.
-
-    The columns are gathered, since a slice would be built into the kernels that follow, and each of those would then be
-    compiled on its own.
-    """
-    ends = np.cumsum(widths)
-    return [adjustment[:, np.arange(end - width, end)] for width, end in zip(widths, ends, strict=True)]
+def _rescaled_sum(p: Float[Array, "2 1 m"], q: Float[Array, "2 1 m"], factors: Float[Array, "2 m"]) -> Array:
+    """Return the compensated sum of `p` times the first row of `factors`, and `q` times the second."""
+    return add_compensated(p * factors[None, :1], *(q * factors[None, 1:]))

@@ -1,6 +1,7 @@
 """A loss over the rows of all ranks of a process group. Importing this file needs PyTorch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 import torch.distributed as distributed
 
 from jaxsim._inputs.leaves import common_device, to_jax
+from jaxsim._moments.moments import Moments
 from jaxsim._torch.loss import TorchLoss, with_checked_mask
-from jaxsim._training.pooled import Pooled, Pooling
 from jaxsim._training.ranks import first_pass, second_pass, term_of_rank
 
 
@@ -45,7 +46,7 @@ class GroupLoss(torch.nn.Module):
             censuses = [self._summed_over_ranks(census) for census in records.censuses]
             if censuses:
                 _, records = self.first_pass(censuses, *args, **kwargs)
-            pooled = [self._pool_over_ranks(pooling, local) for pooling, local in records.moments]
+            pooled = [self._pool_over_ranks(local) for local in records.moments]
         return self.second_pass(censuses, pooled, *args, **kwargs)
 
     def _summed_over_ranks(self, tree: Any) -> Any:
@@ -54,8 +55,8 @@ class GroupLoss(torch.nn.Module):
         distributed.all_reduce(flat, group=self.group)
         return _unflatten(flat, like=tree)
 
-    def _pool_over_ranks(self, pooling: Pooling, local: Pooled) -> Pooled:
-        """Return the totals and moments of all ranks' rows, given the `local` ones of this rank.
+    def _pool_over_ranks(self, local: Moments) -> Moments:
+        """Return the moments of all ranks' rows, given the `local` ones of this rank.
 
         It takes two exchanges. The totals, which hold the means, go round first, so that every rank can give its second
         moments about the common means. Those are then summed.
@@ -69,9 +70,9 @@ class GroupLoss(torch.nn.Module):
         as_jax_array = partial(to_jax, device=common_device([flat_totals]))
         jax_local = jax.tree.map(as_jax_array, local)
         jax_totals_by_rank = jax.tree.map(as_jax_array, totals_by_rank)
-        jax_term = term_of_rank(pooling, jax_local, jax_totals_by_rank, distributed.get_rank(self.group))
+        jax_term = term_of_rank(jax_local, jax_totals_by_rank)
         term = jax.tree.map(lambda x: torch.from_dlpack(x).to(torch_device), jax.block_until_ready(jax_term))
-        return term._replace(moments=self._summed_over_ranks(term.moments))
+        return replace(term, products=self._summed_over_ranks(term.products))
 
 
 def _flatten(tree: Any) -> torch.Tensor:

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from jaxsim._inputs.arrays import as_mask, to_numpy
 from jaxsim._inputs.leaves import common_device, is_tensor, map_leaves, to_jax
-from jaxsim._inputs.weights import warn_if_mask_holds_weights
+from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
 from jaxsim._torch.step import Arguments, Slot, Step, is_built_in
 from jaxsim._warn import warn
 

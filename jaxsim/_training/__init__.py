@@ -1,8 +1,8 @@
 """The work behind `jaxsim.objectives`.
 
-The loss of one batch starts in `call.py`, which checks the call with `arguments.py` and scores it with `batch.py`.
-`cosines.py` and `debiased.py` hold the measures that have a direct formula of their own.
+`loss.py` has the loss of one batch. It checks the call with `arguments.py`, and scores it by a route of `_moments/`, or
+else through `planned.py`. `examples.py` averages such scores over the examples.
 
-The losses over many batches are in `whole.py`, `running.py` and `ranks.py`. They pool moments with `pooled.py`,
-differentiate the loss at those moments with `slopes.py`, and pass that gradient on to a batch with `rows.py`.
+The losses over many batches are in `whole.py`, `running.py` and `ranks.py`. Each merges the moments of its batches in
+its own shares. `pooled.py` scores the result, and passes the gradient on to one batch.
 """

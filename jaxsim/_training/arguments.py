@@ -4,18 +4,18 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from jaxsim._engine import follows_from_moments, unsharded
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs, Layout, x_and_y
 from jaxsim._inputs.weights import with_weights, without_zero_weights
 from jaxsim._measures.adapters import UserMeasure, split_arrays
 from jaxsim._measures.base import BaseMeasure, MomentMeasure
 from jaxsim._measures.bures import ProcrustesDistance, ProcrustesLoss
-from jaxsim._measures.cosines import GramMSE
+from jaxsim._measures.cosines import GramMSE, RowCosine
 from jaxsim._measures.guards import no_derivatives
 from jaxsim._measures.registry import MeasureLike, names, resolve
 from jaxsim._measures.ridge import GULP
-from jaxsim._training.batch import takes_weights
+from jaxsim._moments.route import follows_from_moments
+from jaxsim._placement import unsharded
 
 
 def reduce_for_examples(sets: list[Layers], reduce: str | None, feature_axis: int) -> str:
@@ -50,6 +50,13 @@ def with_sample_weight(
         if memory_limit is not None and not isinstance(measure, MomentMeasure):
             raise ValueError(f"{measure.name} takes sample_weight or memory_limit, but not both.")
     return replace(inputs, mask=unsharded(without_zero_weights, inputs.mask, inputs.weights))
+
+
+def takes_weights(measure: BaseMeasure) -> bool:
+    """Return whether a loss by this measure has a route that weighs its rows."""
+    if isinstance(measure, GramMSE | RowCosine):
+        return True
+    return follows_from_moments(measure) and measure.weighs_rows
 
 
 def require_row_weights(measure: BaseMeasure) -> None:

@@ -11,28 +11,29 @@ The caller adds up those of all ranks, and runs the first pass again with them.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float
 
-from jaxsim._engine import unsharded
+from jaxsim._hardware import Hardware
 from jaxsim._inputs.census import Census
-from jaxsim._linalg.basics import safe_divide
-from jaxsim._streaming.inputs import Batch
-from jaxsim._training.pooled import Pooled, Pooling, Totals, common_frame, contribution, pooled_scores
-from jaxsim._training.rows import pooled_batch, row_terms, with_derivative_of
+from jaxsim._moments.batch import Batch
+from jaxsim._moments.merging import joint_totals, term
+from jaxsim._moments.moments import Moments, Products, Totals
+from jaxsim._placement import unsharded
+from jaxsim._training.pooled import Pooling, surrogate, with_derivative_of
 
 
 class Records(NamedTuple):
     """What the losses of a first pass found in this rank's rows, in the order of their calls."""
 
     censuses: list[Census]
-    moments: list[tuple[Pooling, Pooled]]
+    moments: list[Moments]
 
 
 @dataclass
@@ -41,7 +42,7 @@ class _Pass:
 
     group_size: int
     """The number of ranks."""
-    pooled: Iterator[Pooled] | None
+    pooled: Iterator[Moments] | None
     """In the second pass, the moments of all ranks for each loss in turn. In the first pass it is None."""
     censuses: Iterator[Census] | None
     """The census of all ranks for each loss that needs one, in turn. It is None until they have been added up."""
@@ -89,7 +90,7 @@ def second_pass(
     loss: Callable[..., Any],
     size: int,
     censuses: Sequence[Census],
-    pooled: Sequence[Pooled],
+    pooled: Sequence[Moments],
     /,
     *args: Any,
     **kwargs: Any,
@@ -125,18 +126,19 @@ def census_of_group(take_local: Callable[[], Census]) -> Census | None:
     return None
 
 
-def pooled_over_group(pooling: Pooling, local: Pooled) -> Pooled:
-    """Return the moments of all ranks' rows, given the `local` ones of this rank.
+def pooled_over_group(local: Moments) -> Moments:
+    """Return the moments of all ranks' rows as constants, given the `local` ones of this rank.
 
     Outside a group, those are the local moments. The first pass records the local moments, and returns them too.
     """
+    local = lax.stop_gradient(local)
     current = _current_pass.get()
     if current is None:
         return local
     if current.pooled is not None:
         return next(current.pooled)
     _require_direct_call(current)
-    current.records.moments.append((pooling, local))
+    current.records.moments.append(local)
     return local
 
 
@@ -150,38 +152,34 @@ def _require_direct_call(current: _Pass) -> None:
 
 def group_scores(pooling: Pooling, measure_arrays: Any, batch: Batch) -> Float[Array, " pairs"]:
     """Return the scores of all ranks' rows. The mean of the ranks' gradients is the gradient of those scores."""
-    local = pooled_batch(pooling, batch, None)
-    pooled = pooled_over_group(pooling, local)
-    return _group_scores(pooling, measure_arrays, batch, pooled, group_size())
+    local = pooling.moments_of(batch, batch.inputs.dtype, axis_name=None, caller="A loss with a group")
+    return _group_scores(pooling, measure_arrays, local, pooled_over_group(local), batch.inputs.hardware, group_size())
 
 
-@partial(jax.jit, static_argnums=4)
-def _group_scores(pooling: Pooling, measure_arrays: Any, batch: Batch, pooled: Pooled, size: int) -> Array:
-    """Score the `pooled` moments, which get the derivative that this rank's `batch` gives them, times `size`."""
+@partial(jax.jit, static_argnums=5)
+def _group_scores(
+    pooling: Pooling, measure_arrays: Any, local: Moments, pooled: Moments, hardware: Hardware, size: int
+) -> Array:
+    """Score the `pooled` moments, which get the derivative that this rank's `local` ones give them."""
 
-    def body(measure_arrays: Any, batch: Batch, pooled: Pooled) -> Array:
-        local_moments, local_weight = row_terms(
-            pooling, batch, pooled.totals.frames, axis_name=None, caller="A loss with a group"
+    def times_size(products: Products) -> Products:
+        """This factor makes up for the mean that is later taken over the ranks' gradients."""
+        return jax.tree.map(lambda x: size * x, products)
+
+    def body(measure_arrays: Any, local: Moments, pooled: Moments) -> Array:
+        own = surrogate(local, pooled.totals, times_size, times_size(pooled.products))
+        return pooling.scores(
+            measure_arrays, hardware, replace(pooled, products=with_derivative_of(pooled.products, own))
         )
-        # The factor `size` makes up for the mean that is later taken over the ranks' gradients.
-        share = size * safe_divide(local_weight, pooled.totals.weight)
-        read_moments = pooled.moments.select_covariances(pooling.reads_covariance)
-        surrogate = jax.tree.map(lambda local, common: share * (local - common), local_moments, read_moments)
-        differentiable = pooled.with_read_moments(with_derivative_of(read_moments, surrogate))
-        return pooled_scores(pooling, measure_arrays, differentiable, batch.inputs.hardware)
 
-    return unsharded(body, measure_arrays, batch, pooled)
+    return unsharded(body, measure_arrays, local, pooled)
 
 
 @jax.jit
-def term_of_rank(pooling: Pooling, local: Pooled, totals_by_rank: Totals, rank: int) -> Pooled:
-    """Return the totals of all ranks together, and this rank's term in their moments.
+def term_of_rank(local: Moments, totals_by_rank: Totals) -> Moments:
+    """Return the totals of all ranks together, with this rank's term in their products.
 
-    `totals_by_rank` stacks the totals of the ranks. The terms of all ranks add up to the pooled moments.
+    `totals_by_rank` stacks the totals of the ranks. The terms of all ranks add up to the pooled products.
     """
-    weight = totals_by_rank.weight.sum()
-    shares = safe_divide(totals_by_rank.weight, weight)
-    frames = tuple(common_frame(parts, shares) for parts in totals_by_rank.frames)
-    moments = contribution(pooling, local, shares[rank], frames)
-    totals = Totals(rows=jnp.sum(totals_by_rank.rows), weight=weight, frames=frames)
-    return Pooled(totals, moments)
+    totals = joint_totals(totals_by_rank)
+    return replace(local, totals=totals, products=term(local, totals))

@@ -8,28 +8,28 @@ import jax
 import numpy as np
 
 from jaxsim._devices import Devices
-from jaxsim._engine import Indices
 from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.empty import never_empty
 from jaxsim._inputs.labels import is_integer
 from jaxsim._inputs.layers import Layers, layer_sets
 from jaxsim._inputs.leaves import map_leaves, refuse_detaching
-from jaxsim._inputs.pairs import as_weights, chosen_pairs, only_paired
+from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
+from jaxsim._inputs.pairs import Indices, as_weights, chosen_pairs, only_paired
 from jaxsim._inputs.rows import Reduce
-from jaxsim._inputs.weights import warn_if_mask_holds_weights
 from jaxsim._limits import allowed_bytes, size_text
 from jaxsim._measures.checks import ready_for_moments, warn_if_saturated
 from jaxsim._measures.registry import MeasureLike
-from jaxsim._streaming.inputs import Batch, checked_batch
+from jaxsim._moments.batch import Batch
+from jaxsim._moments.moments import Contents
+from jaxsim._streaming.inputs import checked_batch
 from jaxsim._streaming.state import Spec
 from jaxsim._training import arguments, ranks
 from jaxsim._training.outliers import layers_in_use, search_all_ranks
-from jaxsim._training.pooled import Pooling, Scalar
-from jaxsim._training.rows import pooled_batch
+from jaxsim._training.pooled import Pooling
 from jaxsim._training.running_state import VERSION, Options, RunningState, empty_state
 from jaxsim._training.running_step import running_step
-from jaxsim._types import ArrayInput, LayerPairs, LayerSet
+from jaxsim._types import ArrayInput, LayerPairs, LayerSet, Scalar
 
 _jitted_empty_state = jax.jit(empty_state, static_argnums=(0, 1))
 
@@ -112,7 +112,7 @@ def running_init(
     resolved = ready_for_moments(resolved, spec.widths, indices, inputs.dtype)
     resolved, measure_arrays = arguments.split_constant_arrays(resolved, "running_loss")
     undefined = arguments.undefined_score(resolved, spec.widths)
-    pooling = Pooling(measure=resolved, widths=spec.widths, pairs=indices, undefined=undefined, is_exact=False)
+    pooling = Pooling(resolved, Contents.for_measure(resolved, spec.widths, indices), undefined)
     options = Options(
         spec=spec, pooling=pooling, decay=float(decay), refresh=int(refresh), drop_outliers=bool(drop_outliers)
     )
@@ -210,13 +210,11 @@ def running_loss(
 
     census = None
     if state.options.drop_outliers:
-        found = search_all_ranks(inputs, layers_in_use(inputs.sizes, pooling.pairs, state.weights), axis_name)
+        found = search_all_ranks(inputs, layers_in_use(inputs.sizes, pooling.contents.pairs, state.weights), axis_name)
         inputs = found.applied_to(inputs)
         census = found.census
-    batch = Batch.of(inputs)
-    local = pooled_batch(pooling, batch, axis_name)
-    incoming = ranks.pooled_over_group(pooling, local)
-    return running_step(state, batch, incoming, census, axis_name, ranks.group_size())
+    local = pooling.moments_of(Batch.of(inputs), state.values.dtype, axis_name, caller="running_loss")
+    return running_step(state, local, ranks.pooled_over_group(local), census, inputs.hardware, ranks.group_size())
 
 
 def _require_usable(state: RunningState) -> None:

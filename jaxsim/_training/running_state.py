@@ -3,16 +3,19 @@
 import json
 import zlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxsim._inputs.pairs import pair_labels
 from jaxsim._measures.bures import NBS
+from jaxsim._moments.moments import Contents, Frame, Moments, Products, Totals
 from jaxsim._results import LayerSeries, pytree
 from jaxsim._streaming.state import Spec
-from jaxsim._training.pooled import Moments, Pooled, Pooling
+from jaxsim._training.pooled import Pooling
+from jaxsim._types import Scalar
 
 VERSION = 1
 """The version of the stored format."""
@@ -31,7 +34,7 @@ class Options:
     @property
     def pairs_checksum(self) -> int:
         """A number that stands for the layers' names and their pairs, and fits an int32."""
-        description = json.dumps([self.spec.names, self.pooling.pairs])
+        description = json.dumps([self.spec.names, self.pooling.contents.pairs])
         return zlib.crc32(description.encode()) // 2
 
     @property
@@ -51,6 +54,54 @@ class Options:
         measure = self.pooling.measure
         is_costly = measure.solver is not None or bool(measure.maps)
         return is_costly and not self.keeps_polar_factors
+
+
+class StoredFrame(NamedTuple):
+    """A `Frame` whose scale is the layer's spread."""
+
+    mean: Float[Array, "2 features"]
+    spread: Scalar
+    finite: Bool[Array, ""]
+
+
+class StoredTotals(NamedTuple):
+    """`Totals` whose unit of weight is the total weight."""
+
+    rows: Scalar
+    weight: Scalar
+    frames: tuple[StoredFrame, ...]
+
+
+class Pooled(NamedTuple):
+    """The stored form of `Moments` that are `normalised`."""
+
+    totals: StoredTotals
+    moments: Products
+
+    @staticmethod
+    def empty(contents: Contents, dtype: np.dtype) -> "Pooled":
+        """Return the moments of no rows."""
+        zero = jnp.zeros((), dtype)
+        frames = tuple(
+            StoredFrame(jnp.zeros((2, width), dtype), zero, jnp.bool(True)) for width in contents.layer_widths
+        )
+        return Pooled(StoredTotals(zero, zero, frames), Products.zeros(contents, dtype))
+
+    @staticmethod
+    def of(moments: Moments, flags: Bool[Array, " layers"]) -> "Pooled":
+        """Store the moments. They are always finite, so their frames have room for these `flags`."""
+        totals = moments.totals
+        frames = tuple(
+            StoredFrame(frame.mean, frame.scale, flag) for frame, flag in zip(totals.frames, flags, strict=True)
+        )
+        return Pooled(StoredTotals(totals.rows, totals.weight, frames), moments.products)
+
+    def restored(self, contents: Contents) -> tuple[Moments, Bool[Array, " layers"]]:
+        """Return the moments and the flags that were stored."""
+        rows, weight, stored_frames = self.totals
+        frames = tuple(Frame(frame.mean, frame.spread, finite=jnp.bool(True)) for frame in stored_frames)
+        moments = Moments(contents, Totals(rows, weight, weight_unit=weight, frames=frames), self.moments)
+        return moments, jnp.stack([frame.finite for frame in stored_frames])
 
 
 @pytree("options")
@@ -91,14 +142,14 @@ class RunningState:
     pooled: Pooled
     first_spreads: Float[Array, " layers"]
     polar_factors: tuple[Float[Array, "d e"], ...] | None
-    slopes: Moments | None
+    slopes: Products | None
     measure_arrays: tuple[Array, ...] | None
 
     @property
     def scores(self) -> LayerSeries:
         """The score of each pair at the running moments, as it enters the loss."""
         pooling = self.options.pooling
-        labels = pair_labels(self.options.spec.names, pooling.pairs)
+        labels = pair_labels(self.options.spec.names, pooling.contents.pairs)
         return LayerSeries(self.values, labels, pooling.measure.name)
 
     def __repr__(self) -> str:
@@ -110,9 +161,9 @@ def empty_state(
 ) -> RunningState:
     """Return a state that has seen no rows."""
     pooling = options.pooling
-    pooled = Pooled.empty(pooling, dtype)
+    pooled = Pooled.empty(pooling.contents, dtype)
     zeros = pooled.moments
-    pair_count = len(pooling.pairs)
+    pair_count = len(pooling.contents.pairs)
     return RunningState(
         options=options,
         version=jnp.int32(VERSION),
@@ -123,6 +174,6 @@ def empty_state(
         pooled=pooled,
         first_spreads=jnp.zeros_like(zeros.traces),
         polar_factors=zeros.crosses if options.keeps_polar_factors else None,
-        slopes=zeros.select_covariances(pooling.reads_covariance) if options.keeps_slopes else None,
+        slopes=zeros if options.keeps_slopes else None,
         measure_arrays=measure_arrays,
     )

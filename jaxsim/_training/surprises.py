@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsim._inputs.census import MIN_WIDTH, Census
 from jaxsim._linalg.basics import safe_divide
-from jaxsim._training.pooled import Frame, Pooling, Totals
+from jaxsim._moments.moments import Contents, Frame, Totals
 
 # In a wide and dense layer, a batch is a surprise if a ratio is beyond this factor.
 _TOLERANCE = 3.0
@@ -34,22 +34,25 @@ class Surprise(NamedTuple):
 
 
 def surprise_of(
-    batch: Totals, past: Totals, census: Census, pooling: Pooling, in_use: Bool[Array, " layers"]
+    batch: Totals, past: Totals, census: Census, contents: Contents, in_use: Bool[Array, " layers"]
 ) -> Surprise:
-    """Compare the totals of a batch, whose rows the `census` describes, with the past's in the layers `in_use`."""
+    """Compare the totals of a batch, whose rows the `census` describes, with the past's in the layers `in_use`.
+
+    Both must be `normalised`, so that each layer's scale is its spread.
+    """
     spread, gap, size = (jnp.stack(part) for part in zip(*map(_ratios, batch.frames, past.frames), strict=True))
     distance = jnp.hypot(spread, gap)
     few_rows = jnp.maximum(safe_divide(_ENOUGH_ROWS, batch.rows), 1)
 
     # With a rare attribute or class, one batch may be constant and the next a hundred times its size. So in labels,
     # and in the layers that learn them, no size is a surprise.
-    has_any_size = census.like_labels | census.may_copy_labels(pooling.sizes, in_use)
-    is_dense = (2 * census.dense_rows > census.rows) & (np.array(pooling.layer_widths) >= MIN_WIDTH)
+    has_any_size = census.like_labels | census.may_copy_labels(contents.sizes, in_use)
+    is_dense = (2 * census.dense_rows > census.rows) & (np.array(contents.layer_widths) >= MIN_WIDTH)
     tolerance = few_rows * jnp.select([has_any_size, is_dense], [jnp.inf, _TOLERANCE], _LOOSE_TOLERANCE)
 
     # Rare rows would widen a batch more than they move its mean. So a move of the whole batch shows in any layer.
     has_moved = (spread > 0) & (gap > few_rows * _TOLERANCE * jnp.maximum(spread, 1))
-    is_compared = in_use & jnp.stack([frame.spread > 0 for frame in past.frames])
+    is_compared = in_use & (past.scales > 0)
     return Surprise(
         is_far=is_compared & ((distance > tolerance) | has_moved),
         is_small=is_compared & (jnp.minimum(distance, size) < 1 / tolerance),
@@ -60,9 +63,9 @@ def _ratios(batch: Frame, past: Frame) -> tuple[Float[Array, ""], Float[Array, "
     """Return the batch's spread and the gap between the means, in units of the past's spread; and its relative size."""
 
     def length(vector: Float[Array, " d"]) -> Float[Array, ""]:
-        return jnp.linalg.norm(safe_divide(vector, past.spread))
+        return jnp.linalg.norm(safe_divide(vector, past.scale))
 
-    spread = safe_divide(batch.spread, past.spread)
+    spread = safe_divide(batch.scale, past.scale)
     gap = length((batch.mean - past.mean).sum(axis=0))
     size = jnp.hypot(spread, length(batch.mean[0])) / jnp.hypot(1, length(past.mean[0]))
     return spread, gap, size

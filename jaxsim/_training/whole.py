@@ -5,28 +5,28 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxsim._engine import replicated, unsharded
 from jaxsim._hardware import Hardware, hardware_of
 from jaxsim._inputs.leaves import refuse_detaching
+from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
 from jaxsim._inputs.pairs import as_weights, pair_labels, spread_evenly, used_layers
-from jaxsim._inputs.rows import x_and_y
-from jaxsim._inputs.weights import warn_if_mask_holds_weights
-from jaxsim._linalg.basics import safe_divide, safe_sqrt
+from jaxsim._linalg.basics import safe_divide
 from jaxsim._measures.checks import ready_for_moments
 from jaxsim._measures.registry import MeasureLike
+from jaxsim._moments.batch import Batch
+from jaxsim._moments.merging import normalised
+from jaxsim._moments.moments import Contents, Moments, Products, Totals
+from jaxsim._placement import replicated, unsharded
 from jaxsim._results import LayerSeries, pytree
-from jaxsim._streaming.inputs import Batch, checked_batch
+from jaxsim._streaming.inputs import checked_batch
 from jaxsim._streaming.scores import check_measure_suits_state, is_scorable
-from jaxsim._streaming.state import Spec, State, checked_format, count_as_float, total_weight, weight_unit
+from jaxsim._streaming.state import Spec, State, checked_format, moments_of
 from jaxsim._training import arguments, ranks
-from jaxsim._training.pooled import Frame, Moments, Pooled, Pooling, Scalar, Totals, pooled_scores
-from jaxsim._training.rows import row_terms, with_derivative_of
-from jaxsim._training.slopes import linearised
-from jaxsim._types import ArrayInput, LayerSet
+from jaxsim._training.loss import mean_loss
+from jaxsim._training.pooled import Pooling, scores_and_slopes, surrogate, with_derivative_of
+from jaxsim._types import ArrayInput, LayerSet, Scalar
 
 
 @pytree("spec", "pooling")
@@ -52,7 +52,7 @@ class WholeBatch:
     spec: Spec
     pooling: Pooling
     totals: Totals
-    slopes: Moments
+    slopes: Products
     level: Scalar
 
     def __call__(
@@ -158,7 +158,7 @@ def whole_batch(
     resolved = ready_for_moments(resolved, widths, pairs, state.sides[0].scale.dtype)
     resolved, measure_arrays = arguments.split_constant_arrays(resolved, "whole_batch")
     undefined = arguments.undefined_score(resolved, widths)
-    pooling = Pooling(measure=resolved, widths=widths, pairs=pairs, undefined=undefined, is_exact=True)
+    pooling = Pooling(resolved, Contents.for_measure(resolved, widths, pairs), undefined)
     pair_weights = as_weights(weights, len(pairs))
     hardware = hardware_of([state.counts])
     return _whole_batch(state, pair_weights, paired_spec, pooling, measure_arrays, hardware)
@@ -176,64 +176,30 @@ def _whole_batch(
     """Find the loss and its slopes at the stream's moments."""
 
     def body(state: State, weights: Array | None, measure_arrays: Any) -> WholeBatch:
-        pooled = replicated(_pooled_stream(state, paired_spec, pooling))
-        scores_of = partial(pooled_scores, pooling, measure_arrays, hardware=hardware)
-        loss = linearised(pooling, pooled, weights, scores_of)
-        labels = pair_labels(paired_spec.names, pooling.pairs)
+        pooled = replicated(normalised(_paired_moments(state, paired_spec, pooling)))
+        loss_of = partial(mean_loss, measure=pooling.measure, weights=weights)
+        scores, slopes = scores_and_slopes(partial(pooling.scores, measure_arrays, hardware), loss_of, pooled)
+        labels = pair_labels(paired_spec.names, pooling.contents.pairs)
         return WholeBatch(
-            value=loss.value,
-            scores=LayerSeries(loss.scores, labels, pooling.measure.name),
+            value=loss_of(scores),
+            scores=LayerSeries(scores, labels, pooling.measure.name),
             spec=paired_spec,
             pooling=pooling,
             totals=pooled.totals,
-            slopes=loss.slopes,
-            level=loss.slopes.dot(pooled.moments.select_covariances(pooling.reads_covariance)),
+            slopes=slopes,
+            level=slopes.dot(pooled.products),
         )
 
     return unsharded(body, lax.stop_gradient(state), weights, measure_arrays)
 
 
-def _pooled_stream(state: State, paired_spec: Spec, pooling: Pooling) -> Pooled:
-    """Convert a stream's sums to pooled moments, for the layers in `paired_spec`.
-
-    The stream holds each sum as a rounded value and its rounding error. The index 0 below takes the rounded value.
-    """
-    spec = state.spec
-    weight = total_weight(state)[0]
+def _paired_moments(state: State, paired_spec: Spec, pooling: Pooling) -> Moments:
+    """Return those of a stream's moments that the loss reads, for the layers in `paired_spec`."""
     places = []  # For each side, where the paired layers are among all the stream's layers.
-    for all_names, paired_names in zip(spec.names, paired_spec.names, strict=True):
+    for all_names, paired_names in zip(state.spec.names, paired_spec.names, strict=True):
         places.append([all_names.index(name) for name in paired_names])
-
-    frames = []
-    norms = []
-    covariances = []
-    for side, widths, side_places in zip(state.sides, spec.widths, places, strict=True):
-        for place in side_places:
-            own_product = side.own[place][0]
-            trace = jnp.trace(own_product)
-            start = sum(widths[:place])
-            spread = side.scale[place] * safe_sqrt(safe_divide(trace * weight_unit(state), weight))
-            finite = side.finite[place] & is_scorable(state, pooling.measure)
-            frames.append(Frame(mean=side.mean[:, start : start + widths[place]], spread=spread, finite=finite))
-            norms.append(safe_sqrt(trace))
-            covariances.append(safe_divide(own_product, trace))
-
-    x_places, y_places = x_and_y(places)
-    crosses = []
-    for pair_number, (i, j) in enumerate(pooling.pairs):
-        if spec.pairs is None:
-            # A stream without pairs keeps one matrix for each student, with the columns of all teachers side by side.
-            columns = spec.columns(range(y_places[j], y_places[j] + 1))
-            cross = state.cross[x_places[i]][0, :, columns]
-        else:
-            cross = state.cross[pair_number][0]
-        x_number, y_number = pooling.layer_pairs[pair_number]
-        crosses.append(safe_divide(cross, norms[x_number] * norms[y_number]))
-
-    traces = (jnp.stack(norms) > 0).astype(weight.dtype)  # In its own frame, a layer that is not constant has trace 1.
-    moments = Moments(traces, tuple(covariances), tuple(crosses))
-    totals = Totals(rows=count_as_float(state), weight=weight, frames=tuple(frames))
-    return Pooled(totals, moments.select_covariances(pooling.keeps_covariance))
+    moments = moments_of(state).select(pooling.contents, places)
+    return moments.finite_only_if(is_scorable(state, pooling.measure))
 
 
 @jax.jit
@@ -241,9 +207,8 @@ def _share(whole: WholeBatch, batch: Batch) -> Float[Array, ""]:
     """Return the batch's share of the loss, with the derivative that its rows have in the whole batch's loss."""
 
     def body(whole: WholeBatch, batch: Batch) -> Array:
-        moments, weight = row_terms(whole.pooling, batch, whole.totals.frames, axis_name=None, caller="whole_batch")
-        share = safe_divide(weight, whole.totals.weight)
-        surrogate = share * (whole.slopes.dot(moments) - whole.level)
-        return with_derivative_of(whole.value * share, surrogate)
+        own = whole.pooling.moments_of(batch, whole.value.dtype, axis_name=None, caller="whole_batch")
+        value = whole.value * safe_divide(own.totals.weight, whole.totals.weight)
+        return with_derivative_of(value, surrogate(own, whole.totals, whole.slopes.dot, whole.level))
 
     return unsharded(body, lax.stop_gradient(whole), batch)

@@ -8,7 +8,7 @@ from data import close, related, relative
 from differences import check_first_derivatives, check_second_derivatives
 
 from jaxsim import objectives, streaming
-from jaxsim._engine import follows_from_moments
+from jaxsim._moments.route import follows_from_moments
 
 pytestmark = ignore_saturation
 

@@ -12,12 +12,13 @@ from jaxtyping import Array, Float
 from jaxsim._analysis.labels.entropy import chance_entropy, entropies
 from jaxsim._analysis.labels.scatter import Classes, fisher, separation
 from jaxsim._devices import Devices
-from jaxsim._engine import map_layers, unsharded
+from jaxsim._engine import map_layers
 from jaxsim._inputs.labels import Labels
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.mistakes import TIED_NEIGHBOURS, warn_if_tied
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.neighbours import Directions
+from jaxsim._placement import unsharded
 
 
 class Neighbourhoods(NamedTuple):

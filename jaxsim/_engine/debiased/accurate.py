@@ -1,8 +1,7 @@
 """The accurate route of debiased CKA, for layers in which a few rows are huge.
 
-One huge row can put nearly all of a Gram matrix on its diagonal, and leaving that out then leaves rounding error. The
-quick routes report when that has happened. This route takes such rows apart: the engine compares the other rows, and
-the entries of the rows apart are formed directly.
+The quick routes report when such rows have cost them digits. This route then applies the method of
+`_moments/debiased.py`: the chosen plan compares the rest, and `dominant.py` adds the entries of the rows apart.
 """
 
 from collections.abc import Callable
@@ -11,11 +10,12 @@ from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
-from jaxsim._engine.bank import Bank
+from jaxsim._engine.bank import map_side
 from jaxsim._engine.comparison import Comparison
-from jaxsim._engine.debiased.dominant import MAX_ROWS_APART, added_by, largest_rows
+from jaxsim._engine.debiased.dominant import added_by
+from jaxsim._engine.layer import Layer
 from jaxsim._engine.loading import load_banks
 from jaxsim._engine.storage import BankShape
 from jaxsim._hardware import Hardware
@@ -25,6 +25,7 @@ from jaxsim._linalg.basics import depends_on, safe_divide
 from jaxsim._linalg.centring import RowMask
 from jaxsim._measures.base import Summary, Sums
 from jaxsim._measures.debiased import DebiasedCKA, terms_from_sums
+from jaxsim._moments.debiased import MAX_ROWS_APART, largest_rows
 
 T = TypeVar("T")
 
@@ -62,10 +63,11 @@ def recompute_accurately(quick: Comparison, rows: Inputs) -> Sums:
     storage = quick.plan.storage
     quick_sums = quick.sums()
 
-    def centred_on(remaining: RowMask) -> list[list[Bank]]:
-        return load_banks(storage, lax.stop_gradient(rows), remaining, centred=True)
+    def square_norms(remaining: RowMask) -> Float[Array, "layers samples"]:
+        sides = load_banks(storage, lax.stop_gradient(rows), remaining, centred=True)
+        return jnp.concatenate([map_side(banks, Layer.gram_diagonal) for banks in sides])
 
-    is_apart = largest_rows(centred_on, row_mask)
+    is_apart = largest_rows(square_norms, row_mask, unroll=devices.split)
     is_apart = devices.depends_on(is_apart, (quick_sums.x.scale, quick_sums.y.scale))
     rest = RowMask.of(row_mask.mask & ~is_apart, row_mask.samples, devices)
 

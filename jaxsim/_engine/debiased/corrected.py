@@ -9,7 +9,8 @@ from jaxsim._engine.bank import Bank, map_side
 from jaxsim._engine.cross import CrossPlan
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.plan import Order, PreparedLayers
-from jaxsim._engine.problem import PairArray, ProblemShape
+from jaxsim._engine.problem import ProblemShape
+from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.basics import matmul
 from jaxsim._linalg.centring import RowMask

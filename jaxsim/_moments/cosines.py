@@ -1,19 +1,18 @@
 """`row_cosine` and `gram_mse` of a training batch, with weights, in plain operations that XLA partitions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxsim._engine import BatchShape, Tokens
-from jaxsim._inputs.rows import x_and_y
+from jaxsim._inputs.pairs import Indices
+from jaxsim._inputs.tokens import Tokens
 from jaxsim._linalg.basics import clip_keeping_gradient, contract_rows, sum_squares, unit_rows
 from jaxsim._linalg.contraction import Operand, Passes, self_product
 from jaxsim._measures.base import BaseMeasure, Summary, Sums
-
-_CHEAP_GRAM_ROWS = 2048  # Up to so many rows, Gram matrices are cheap however narrow the layers are.
 
 
 class _UnitLayer(NamedTuple):
@@ -23,32 +22,26 @@ class _UnitLayer(NamedTuple):
     finite: Bool[Array, ""]
 
 
-def row_cosine_sums(tokens: Tokens, measure: BaseMeasure, shape: BatchShape) -> Sums:
-    """Return the sums for `row_cosine`. A pair's core is the weighted sum of the cosines of its matching rows."""
-    sides = tokens.map(lambda x: _unit_layer(x, tokens))
-    x_side, y_side = x_and_y(sides)
-    cores = []
-    for i, j in shape.pairs:
-        cosines = jnp.sum(x_side[i].rows * y_side[j].rows, axis=-1)
-        if tokens.weights is not None:
-            cosines = cosines * tokens.weights
-        cores.append(jnp.sum(cosines))
-    return _as_sums(tokens.devices.sum(jnp.stack(cores)), sides, tokens, shape)
+def _sums(
+    core_of: Callable[[Array, Array, Tokens], Array], tokens: Tokens, measure: BaseMeasure, pairs: Indices
+) -> Sums:
+    """Return the sums whose cores are `core_of(U, V, tokens)`.
 
-
-def gram_mse_sums(tokens: Tokens, measure: BaseMeasure, shape: BatchShape) -> Sums:
-    """Return the sums for `gram_mse`.
-
-    A pair's core is ‖UUᵀ − VVᵀ‖², where U and V hold the layers' unit rows times the square roots of their weights.
+    U and V hold the layers' unit rows times the square roots of their weights. These measures read no scale and no
+    trace, so both are 1.
     """
-    sides = tokens.map(lambda x: _unit_layer(x, tokens))
-    x_side, y_side = x_and_y(sides)
-    x_rows = [tokens.times_root_weights(layer.rows) for layer in x_side]
-    y_rows = [tokens.times_root_weights(layer.rows) for layer in y_side]
-    has_few_rows = shape.samples <= max(_CHEAP_GRAM_ROWS, 2 * max(shape.layer_widths))
-    core_of = _core_by_gram_matrices if has_few_rows else _core_by_moments
-    cores = [core_of(x_rows[i], y_rows[j], tokens) for i, j in shape.pairs]
-    return _as_sums(jnp.stack(cores), sides, tokens, shape)
+    layers = [_unit_layer(x, tokens) for x in tokens.layers]
+    rows = [tokens.times_root_weights(layer.rows) for layer in layers]
+    numbered_pairs = tokens.numbered(pairs)
+    cores = jnp.stack([core_of(rows[i], rows[j], tokens) for i, j in numbered_pairs])
+    ones = jnp.ones(len(layers), tokens.dtype)
+    summary = Summary(scale=ones, finite=jnp.stack([layer.finite for layer in layers]), trace=ones)
+    return Sums.of_pairs(cores, summary, numbered_pairs, tokens.count)
+
+
+def _sum_of_cosines(u: Float[Array, "*rows d"], v: Float[Array, "*rows d"], tokens: Tokens) -> Float[Array, ""]:
+    """Return the weighted sum of the cosines of matching rows."""
+    return tokens.inner_product(u, v)
 
 
 def _core_by_gram_matrices(u: Float[Array, "*rows d"], v: Float[Array, "*rows e"], tokens: Tokens) -> Float[Array, ""]:
@@ -88,13 +81,6 @@ def _unit_layer(x: Float[Array, "*rows features"], tokens: Tokens) -> _UnitLayer
     return _UnitLayer(unit_rows(jnp.where(finite, x, 0)), finite)
 
 
-def _as_sums(cores: Float[Array, " pairs"], sides: list[list[_UnitLayer]], tokens: Tokens, shape: BatchShape) -> Sums:
-    """Join the cores with the layers' summaries. These measures read no scale and no trace, so both are 1."""
-    ones = jnp.ones_like(cores)
-
-    def summary(side: list[_UnitLayer], indices: np.ndarray) -> Summary:
-        return Summary(scale=ones, finite=jnp.stack([side[i].finite for i in indices]), trace=ones)
-
-    x_side, y_side = x_and_y(sides)
-    x_indices, y_indices = shape.pairs.T
-    return Sums(core=cores, x=summary(x_side, x_indices), y=summary(y_side, y_indices), samples=tokens.count)
+row_cosine_sums = partial(_sums, _sum_of_cosines)
+gram_mse_by_grams = partial(_sums, _core_by_gram_matrices)
+gram_mse_by_moments = partial(_sums, _core_by_moments)

@@ -1,20 +1,24 @@
-"""From the layers and options of a loss to its scores: the checks and warnings on the host, in their order."""
+"""The loss of one batch: the checks and warnings on the host in their order, and the program that scores it."""
 
 from collections.abc import Hashable
 from functools import partial
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
-from jaxsim._engine import CallOptions, Indices
+from jaxsim._engine import CallOptions, scores
 from jaxsim._inputs.arrays import AnyArray
 from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.leaves import refuse_detaching
+from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
+from jaxsim._inputs.pairs import Indices
 from jaxsim._inputs.rows import Inputs
-from jaxsim._inputs.weights import warn_if_mask_holds_weights
-from jaxsim._limits import check_limit
+from jaxsim._inputs.tokens import Tokens
+from jaxsim._inputs.weights import are_valid
 from jaxsim._measures.adapters import UserRows, split_arrays
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.checks import (
@@ -24,17 +28,22 @@ from jaxsim._measures.checks import (
     warn_if_outliers_decide,
     warn_if_saturated,
 )
+from jaxsim._moments.batch import Batch
+from jaxsim._moments.moments import Contents
+from jaxsim._moments.route import Route, choose_route
 from jaxsim._outliers import can_have_outliers
-from jaxsim._streaming.inputs import Batch, batch_inputs
+from jaxsim._placement import unsharded, without_constant_folding
+from jaxsim._streaming.inputs import batch_inputs
 from jaxsim._training import arguments, ranks
-from jaxsim._training.batch import batch_scores, mean_loss
+from jaxsim._training.examples import mean_over_examples
 from jaxsim._training.outliers import layers_in_use, search_all_ranks
-from jaxsim._training.pooled import Pooling, Scalar
-from jaxsim._types import ArrayInput
+from jaxsim._training.planned import planned_scores
+from jaxsim._training.pooled import Pooling
+from jaxsim._types import ArrayInput, Scalar
 
 
 class BatchOptions(NamedTuple):
-    """The arguments that all losses of one batch share, as the user gave them."""
+    """The arguments that all losses of one batch share, as the user gave them. `memory_limit` is checked."""
 
     sample_weight: ArrayInput | None
     per_example: bool
@@ -56,8 +65,7 @@ def loss_of_one_pair(
         one_layer(teacher, "teacher", allow_empty=allow_empty),
     ]
     refuse_detaching(student, teacher)
-    scores = pair_scores(sets, None, measure, batch_options)
-    return mean_loss(scores, measure, weights=None)
+    return mean_loss(pair_scores(sets, None, measure, batch_options), measure, weights=None)
 
 
 def pair_scores(
@@ -82,7 +90,7 @@ def pair_scores(
         return _pair_scores_in_a_group(sets, pairs or ((0, 0),), measure, batch_options, weights, undefined)
 
     per_example = bool(batch_options.per_example)
-    memory_limit = check_limit(batch_options.memory_limit)
+    memory_limit = batch_options.memory_limit
     inputs = checked_inputs(sets, batch_options.mask, _reduce(sets, batch_options), batch_options.feature_axis)
     warn_if_mask_holds_weights(batch_options.mask)
     inputs = arguments.with_sample_weight(inputs, batch_options.sample_weight, measure, per_example, memory_limit)
@@ -90,7 +98,7 @@ def pair_scores(
     if undefined is None:
         undefined = arguments.undefined_score(measure, inputs.widths)
     options = CallOptions(
-        pairs=pairs,
+        pairs=pairs or ((0, 0),),
         memory_limit=memory_limit,
         axis_name=batch_options.axis_name,
         undefined=undefined,
@@ -111,8 +119,76 @@ def pair_scores(
     )
     if drops_outliers:
         inputs = _without_outliers(inputs, pairs or ((0, 0),), weights, options.axis_name)
-    scores_of = partial(batch_scores, measure=measure, options=options, per_example=per_example)
+    scores_of = partial(_batch_scores, measure=measure, options=options, per_example=per_example)
     return scores_of(narrowed(inputs, remove_offsets=measure.centred, trace_first=scores_of))
+
+
+def mean_loss(
+    scores: Float[Array, " pairs"], measure: BaseMeasure, weights: Float[AnyArray, " pairs"] | None
+) -> Float[Array, ""]:
+    """Return the weighted mean over the pairs of 1 minus a similarity, or of a distance."""
+    return _mean_loss(scores, measure.is_distance, weights)
+
+
+@partial(jax.jit, static_argnums=1)
+def _mean_loss(scores: Array, is_distance: bool, weights: Array | None) -> Array:
+    losses = scores if is_distance else 1 - scores
+    if weights is None:
+        return losses.mean()
+    weights = weights.astype(losses.dtype)
+    # A pair of weight 0 is left out even if its loss is not finite, although 0 times that would be NaN.
+    losses = jnp.where((weights == 0) & ~jnp.isfinite(losses), 0, losses)
+    total_weight = weights.sum()
+    return jnp.sum(weights * losses) / jnp.where(total_weight == 0, 1, total_weight)
+
+
+def _batch_scores(
+    inputs: Inputs, measure: BaseMeasure, options: CallOptions, per_example: bool
+) -> Float[Array, " pairs"]:
+    """Return the score of each of the call's pairs. The mask must leave out the rows of weight 0."""
+    is_plain_batch = not per_example and inputs.weights is None
+    if is_plain_batch and _route(inputs, measure, options) is None:
+        return scores(inputs, measure, options).reshape(-1)  # The planner takes the arrays as they are, with no copy.
+    return _scores_as_tokens(inputs, measure, options, per_example)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _scores_as_tokens(inputs: Inputs, measure: BaseMeasure, options: CallOptions, per_example: bool) -> Array:
+    """Score the batch as whole layers. Weights that are negative or not finite make every score NaN."""
+    devices = Devices.named(options.axis_name)
+
+    def body(inputs: Inputs, measure: BaseMeasure) -> Array:
+        tokens = Tokens.of(inputs, devices, keep_offset=not measure.centred)
+        if per_example:
+            values = mean_over_examples(_token_scores, tokens, inputs.weights, measure, options)
+        else:
+            values = _token_scores(tokens, inputs.weights, measure, options)
+        if inputs.weights is None:
+            return values
+        return jnp.where(are_valid(inputs.weights, devices), values, jnp.nan)
+
+    return unsharded(body, without_constant_folding(inputs), measure)
+
+
+def _token_scores(
+    tokens: Tokens, weights: Array | None, measure: BaseMeasure, options: CallOptions
+) -> Float[Array, " pairs"]:
+    """Score each pair over all rows of `tokens`."""
+    assert options.pairs is not None
+    if weights is not None:
+        tokens = tokens.weighted(weights)
+    route = _route(tokens.as_inputs(), measure, options)
+    if route is None:
+        return planned_scores(tokens, measure, options)
+    return measure.score(route(tokens, measure, options.pairs), options.undefined)
+
+
+def _route(inputs: Inputs, measure: BaseMeasure, options: CallOptions) -> Route | None:
+    """Return the direct route of a batch, or None for the planner, which alone can keep to a `memory_limit`."""
+    assert options.pairs is not None
+    if options.memory_limit is not None:
+        return None
+    return choose_route(inputs, Devices.named(options.axis_name), measure, options.pairs, single=options.single)
 
 
 def _reduce(sets: list[Layers], batch_options: BatchOptions) -> str:
@@ -164,5 +240,5 @@ def _pair_scores_in_a_group(
         undefined = arguments.undefined_score(measure, widths)
     measure = ready_for_moments(measure, widths, pairs, inputs.dtype)
     measure, measure_arrays = split_arrays(measure)
-    pooling = Pooling(measure=measure, widths=widths, pairs=tuple(pairs), undefined=undefined, is_exact=True)
+    pooling = Pooling(measure, Contents.for_measure(measure, widths, pairs), undefined)
     return ranks.group_scores(pooling, measure_arrays, Batch.of(inputs))

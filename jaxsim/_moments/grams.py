@@ -1,0 +1,74 @@
+"""The n x n forms, for a batch with few rows beside its widths. They take weights as the moments do.
+
+CKA's core is also the inner product of the Gram matrices K = XXᵀ and L = YYᵀ. NBS needs factors of those, which are the
+layers turned into the space of their own rows.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxsim._devices import Devices
+from jaxsim._inputs.pairs import Indices
+from jaxsim._inputs.tokens import Tokens
+from jaxsim._linalg.axes import row_space
+from jaxsim._linalg.basics import contract_rows, safe_divide, safe_sqrt, sum_squares
+from jaxsim._linalg.contraction import Passes
+from jaxsim._linalg.nuclear import Solver
+from jaxsim._measures.base import BaseMeasure, PairBatch, Summary, Sums
+from jaxsim._measures.bures import NBS, RefinedCore, refined_gap
+from jaxsim._moments.shift import Shifted, shifted
+from jaxsim._placement import replicated
+
+
+def gram_sums(tokens: Tokens, measure: BaseMeasure, pairs: Indices) -> Sums:
+    """Return the sums of a `GramMeasure`. Each device forms its own rows of the Gram matrices."""
+    layers = shifted(tokens, Passes())
+    rows = [layer.centred(tokens) for layer in layers]
+    kernels = [tokens.gram_rows(x) for x in rows]
+    numbered_pairs = tokens.numbered(pairs)
+    cores = jnp.stack([tokens.inner_product(kernels[i], kernels[j]) for i, j in numbered_pairs])
+    squares = jnp.stack([tokens.inner_product(k, k) for k in kernels])
+    summary = summary_of(layers, traces=jnp.stack([tokens.sum_of_squares(x) for x in rows]), terms=squares)
+    return Sums.of_pairs(cores, summary, numbered_pairs, tokens.count)
+
+
+def factor_sums(tokens: Tokens, measure: BaseMeasure, pairs: Indices, refines_gap: bool) -> Sums:
+    """Return the sums of NBS or one of its distances, where no layer has fewer features than there are rows.
+
+    The factors come graded, so the gradient keeps all the digits of `jaxsim.nbs`. With `refines_gap`, so does the
+    value of a single pair that is nearly alike.
+    """
+    assert isinstance(measure, NBS)
+    layers = shifted(tokens, Passes())
+    rows = [layer.centred(tokens) for layer in layers]
+    summary = summary_of(layers, traces=jnp.stack([tokens.sum_of_squares(x) for x in rows]))
+
+    def factor_of(x: Float[Array, "*rows features"]) -> Float[Array, "n n"]:
+        all_rows = tokens.devices.gather(x.reshape(-1, x.shape[-1]))
+        factor, _ = row_space(replicated(all_rows), tokens.hardware)
+        return factor
+
+    factors = [factor_of(x) for x in rows]
+    numbered_pairs = tokens.numbered(pairs)
+    crosses = jnp.stack([contract_rows(factors[i], factors[j]) for i, j in numbered_pairs])
+    x_numbers, y_numbers = np.array(numbered_pairs).T
+    batch = PairBatch(summary.take(x_numbers), summary.take(y_numbers), (), (), tokens.count)
+    cores = measure.compare(crosses, batch, Solver.of_a_loss(measure.solver, tokens.hardware, is_graded=True))
+    cores = tokens.devices.mark_replicated(cores)
+    sums = Sums.of_pairs(cores, summary, numbered_pairs, tokens.count)
+    if not refines_gap:
+        return sums
+
+    def unit_factors() -> list[Array]:
+        return [a * safe_divide(1, safe_sqrt(sum_squares(a))) for a in lax.stop_gradient(factors)]
+
+    gap = refined_gap(cores[0], unit_factors, Devices(tokens.devices.axis))
+    return sums._replace(core=RefinedCore(cores, gap[None]))
+
+
+def summary_of(layers: list[Shifted], traces: Float[Array, " layers"], terms: object = ()) -> Summary:
+    """Return the summary of these layers, with an entry for each."""
+    scales = jnp.stack([layer.scale for layer in layers])
+    return Summary(scale=scales, finite=jnp.stack([layer.finite for layer in layers]), trace=traces, terms=terms)
