@@ -19,7 +19,12 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # These have no examples, and need PyTorch or h5py.
-collect_ignore = ["jaxsim/_torch/loss.py", "jaxsim/_torch/group.py", "jaxsim/_io/hdf5.py", "tests/two_ranks.py"]
+collect_ignore = [
+    "jaxsim/_torch/loss.py",
+    "jaxsim/_torch/group.py",
+    "jaxsim/_io/hdf5.py",
+    "tests/torch_bridge/two_ranks.py",
+]
 
 
 def pytest_addoption(parser):

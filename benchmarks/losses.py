@@ -21,7 +21,7 @@ LOSSES = {
     "debiased_cka": ("debiased CKA", partial(objectives.cka_loss, debiased=True)),
 }
 VALUE_BOUND = 1e-5
-FLOAT32_GRADIENT_BOUND = 5e-4
+FLOAT32_GRADIENT_BOUNDS = {"cka": 5e-4, "debiased_cka": 5e-4, "nbs": 1e-3}
 
 
 def relative_error(found, exact):
@@ -33,6 +33,7 @@ def losses(bench):
         (x,), (y,), notes = two_sets(bench, (1, 1), samples)
         for name in LOSSES:
             _timed(bench, name, x, y, notes)
+    _timed(bench, "nbs", np.ascontiguousarray(x[:, : x.shape[1] // 3]), y, notes)
     _timed_running(bench, x, y, notes)
     if not ON_CPU:  # a training step of a large model. Its float64 reference would take longer than all the rest
         x, y = synthetic(bench.size(8192), [bench.size(2048), bench.size(4096)])
@@ -62,7 +63,9 @@ def _timed(bench, name, x, y, notes, with_errors=True):
         Peer("JAX by hand", partial(peers.jax_loss, getattr(by_hand, f"{name}_loss"), x, y), 1, gradient_error),
         Peer("PyTorch by hand", partial(peers.torch_loss, name, x, y), gradient_error=gradient_error),
     ]
-    size = f"{len(x):,} x {x.shape[1]:,}" + ("" if with_errors else f" and {y.shape[1]:,}, {x.dtype}")
+    size = f"{len(x):,} x {x.shape[1]:,}" + ("" if x.shape == y.shape else f" and {y.shape[1]:,}")
+    if not with_errors:
+        size += f", {x.dtype}"
     work = f"{title} loss and gradient, {size}"
     bench.run(work, jax.value_and_grad(loss), x, y, peers=others, rounds=8 if ON_CPU else 2, **errors, **notes)
 
@@ -104,7 +107,7 @@ def errors_of(name, x, y):
     """The error of the value; the relative one of the gradient; and the bound on that, for the layers' dtype."""
     value, gradient = _step(name)(x, y)
     exact = -getattr(reference, f"{name}_gradient")(x, y)
-    bound = FLOAT32_GRADIENT_BOUND if x.dtype == np.float32 else 2 * relative_error(exact.astype(x.dtype), exact)
+    bound = FLOAT32_GRADIENT_BOUNDS[name] if x.dtype == np.float32 else 2 * relative_error(exact.astype(x.dtype), exact)
     return abs(1 - float(value) - getattr(reference, name)(x, y)), relative_error(gradient, exact), bound
 
 

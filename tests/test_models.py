@@ -213,7 +213,7 @@ def test_the_losses_on_tensor_cores(name, dtype):
 
 
 def test_the_pooled_losses_on_tensor_cores():
-    """A first running step is the plain loss. Its polar factor is a rough one, so only its value is exact."""
+    """A first running step is the plain loss."""
     x, y = (losses.with_mean(states(model)[6][:, :128]).astype(jnp.bfloat16) for model in (GPT2, BERT))
 
     def first_step(name, x):

@@ -2,7 +2,7 @@
 
 Memory is counted in entries. A plan holds what it *keeps* from start to end, and beside that either the work of
 preparing the layers or the work of comparing a batch of pairs, whichever is larger. `CrossEstimate` has one method for
-each of these. `tests/test_planner.py` checks that the compiled programs stay under their `memory_limit`.
+each of these. `tests/engine/test_planner.py` checks that the compiled programs stay under their `memory_limit`.
 """
 
 from dataclasses import dataclass

@@ -27,7 +27,7 @@ _SMALLEST_IF_PLAIN = 1e-10
 # A rational step is chosen as if no singular value were below this. With 1e-4, its inverse would lose a digit more.
 _MIN_RATIONAL_BOUND = 1e-3
 # The rational steps go on until every singular value is this near to 1.
-_RATIONAL_TOLERANCE = 4e-6
+_RATIONAL_TOLERANCE = 1e-6
 # Below this size, the cubic steps take under a millisecond, and they are more accurate and compile sooner.
 _MIN_RATIONAL_SIZE = 64
 # At full precision, `polar` has converged if Q − QQᵀQ is within this many rounding errors for each row.
@@ -55,15 +55,16 @@ def _normalised(c: Float[Array, "i j"]) -> Float[Array, "i j"]:
 
 
 def _newton_schulz(
-    c: Float[Array, "i j"], smallest: float, early: Algorithm = None, late: Algorithm = None
+    c: Float[Array, "i j"], smallest: float, early: Algorithm = None, late: Algorithm = None, is_graded: bool = True
 ) -> Float[Array, "i j"]:
     """Take every singular value of `c` in [smallest, 1] to 1, by the Newton–Schulz iteration. Zeros stay zero.
 
     The first steps multiply by the algorithm `early`, and the later ones by `late`, which may be less accurate. If
-    `early` is None, all steps run at full precision.
+    `early` is None, all steps run at full precision. So does the first one unless `c` `is_graded`: it shrinks the few
+    huge singular values, and a fast product would spread their rounding error over all the others.
     """
     if c.shape[0] > c.shape[1]:
-        return _newton_schulz(c.T, smallest, early, late).T
+        return _newton_schulz(c.T, smallest, early, late, is_graded).T
     scalings = jnp.asarray(_scalings(smallest, tolerance=2 * eps(c)), c.dtype)
     identity = jnp.eye(c.shape[0], dtype=c.dtype)
 
@@ -79,6 +80,9 @@ def _newton_schulz(
 
     if early is None:
         return run_steps(c, scalings, algorithm=None)
+    if not is_graded:
+        c = step(c, scalings[0], algorithm=None)
+        scalings = scalings[1:]
     # Each step squares the bias that the one before left, so the last two steps are more and more precise.
     if early == late:
         q = run_steps(c, scalings[:-1], early)
@@ -143,7 +147,8 @@ def plain_polar(c: Float[Array, "i j"], hardware: Hardware) -> Float[Array, "i j
     if c.dtype != jnp.float32:
         return polar(c)
     if hardware.batches or min(c.shape) < _MIN_RATIONAL_SIZE:
-        return _newton_schulz(_normalised(c), _SMALLEST_IF_PLAIN, early=hardware.three_pass, late=hardware.three_pass)
+        fast = hardware.three_pass
+        return _newton_schulz(_normalised(c), _SMALLEST_IF_PLAIN, early=fast, late=fast, is_graded=False)
     return unbatched(_by_rational_steps, _normalised(c))
 
 
@@ -154,10 +159,10 @@ def _plain_polar_jvp(hardware: Hardware, primals: tuple[Array], tangents: tuple[
     return plain_polar(c, hardware), polar_tangent(c, dc)
 
 
-def _rational_weights() -> tuple[list[tuple[float, float, float]], float]:
-    """Return a, b and c for steps x ← x (a + bx²) / (1 + cx²), and the smallest singular value that they leave.
+def _rational_weights() -> list[tuple[float, float, float]]:
+    """Return a, b and c for steps x ← x (a + bx²) / (1 + cx²) that take all of [`_SMALLEST_IF_PLAIN`, 1] to 1.
 
-    These are the weights of QDWH (Nakatsukasa, Bai and Gygi 2010), which take all of [l, 1] as near to 1 as they can.
+    These are the weights of QDWH (Nakatsukasa, Bai and Gygi 2010).
     """
     weights = []
     smallest = _SMALLEST_IF_PLAIN
@@ -170,11 +175,11 @@ def _rational_weights() -> tuple[list[tuple[float, float, float]], float]:
         c = a + b - 1
         weights.append((a, b, c))
         smallest *= (a + b * smallest**2) / (1 + c * smallest**2)
-    return weights, smallest
+    return weights
 
 
 def _by_rational_steps(matrix: Float[Array, "i j"]) -> Float[Array, "i j"]:
-    """Take the singular values of a matrix of norm 1 to 1, in a third of the operations of the cubic steps.
+    """Take the singular values of a matrix of norm 1 to 1, in under a third of the time of the cubic steps.
 
     Each step inverts I + c QQᵀ, which suits a CPU but not tensor cores.
     """
@@ -187,9 +192,8 @@ def _by_rational_steps(matrix: Float[Array, "i j"]) -> Float[Array, "i j"]:
         inverse = inverse_above_identity(identity + c * gram_by_triangle(q))
         return matmul(b / c * identity + (a - b / c) * inverse, q), None
 
-    weights, smallest = _rational_weights()
-    q, _ = lax.scan(step, matrix, jnp.asarray(weights, matrix.dtype))
-    return q * (2 / (1 + smallest))  # This spreads what is left of the error to both sides of 1.
+    q, _ = lax.scan(step, matrix, jnp.asarray(_rational_weights(), matrix.dtype))
+    return q
 
 
 def settled_polar(c: Float[Array, "i j"]) -> Float[Array, "i j"]:

@@ -12,7 +12,7 @@ from data import close, normal, related, relative, rotation, shapes, slow
 from differences import check_first_derivatives, check_second_derivatives
 
 import jaxsim
-from benchmarks import reference
+from benchmarks import by_hand, reference
 from benchmarks.activations import synthetic
 from jaxsim import JaxsimWarning, objectives, streaming
 
@@ -217,8 +217,13 @@ def test_a_steep_spectrum_in_dense_directions(name):
     x, y = (np.float32(z @ rotation(128)) for z in synthetic(2000, [128, 128]))
     value, gradient = jax.jit(jax.value_and_grad(loss_of(name, drop_outliers=False)))(x, y)
     close(value, expected_loss(name, x, y), 2e-6)
-    if name in ("cka", "nbs"):
-        assert relative(gradient, -getattr(reference, f"{name}_gradient")(x, y)) < 1e-4
+    if name == "cka":
+        assert relative(gradient, -reference.cka_gradient(x, y)) < 1e-4
+    if name == "nbs":
+        # The plain XᵀY has lost them, which is the limit that docs/accuracy.md states. The score itself has not.
+        exact = reference.nbs_gradient(x, y)
+        assert relative(gradient, -exact) < min(3e-2, relative(jax.grad(by_hand.nbs_loss)(x, y), -exact))
+        assert relative(jax.jit(jax.grad(jaxsim.nbs))(x, y), exact) < 1e-4
 
 
 @pytest.mark.slow
@@ -236,7 +241,7 @@ def test_second_derivatives_of_tall_losses(loss, n, x64):
 
 
 def test_a_covariance_loss_refuses_nothing_without_a_limit(plan):
-    """Wide layers are left to the planner, which refuses the same job as a score."""
+    """The planner refuses the same job as a score."""
     plan("gpu")
     layers = shapes(100_000, [100_000, 100_000])
     assert jax.eval_shape(jax.grad(loss_of("nbs")), *layers).shape == layers[0].shape

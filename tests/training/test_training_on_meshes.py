@@ -224,4 +224,4 @@ def test_every_device_solves_without_a_deadlock():
 
 @pytest.mark.slow
 def test_a_large_models_size_on_64_virtual_devices():
-    subprocess.run([sys.executable, "-m", "benchmarks.meshes"], cwd=Path(__file__).parent.parent, check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.meshes"], cwd=Path(__file__).parents[2], check=True)

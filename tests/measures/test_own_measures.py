@@ -454,3 +454,20 @@ def test_in_pytorch():
         loss([student], [torch.tensor(Y)], measure=measure).backward()
         expected = jax.grad(partial(objectives.alignment_loss, measure=measure))([X], [Y])[0]
         assert relative(student.grad.numpy(), np.asarray(expected)) < 1e-5
+
+
+def test_a_function_is_read_as_it_is_now():
+    x, y = related(30, (5, 6))
+    settings = {"power": 1, "weights": np.ones(5, np.float32)}
+
+    def f(x, y):
+        weighted = jax.jit(lambda x: x @ settings["weights"])(x)
+        return jnp.abs(weighted - y[:, 0]).mean() ** settings["power"]
+
+    for power, weight in ((1, 1), (2, 1), (2, 3)):
+        settings["power"] = power
+        settings["weights"][:] = weight
+        close(jaxsim.pairwise([x], [y], measure=f)[0, 0], np.abs(weight * x.sum(axis=1) - y[:, 0]).mean() ** power)
+    with compilations() as compiled:
+        jaxsim.pairwise([x], [y], measure=f)
+    assert not compiled

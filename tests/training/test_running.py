@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks import reference, small_batches
 from benchmarks.programs import collectives
 from jaxsim import JaxsimWarning, objectives
+from jaxsim._training import running_step
 
 X, Y = (layer.reshape(8, 8, -1) for layer in related(64, (5, 7)))
 X += np.arange(8, dtype=np.float32)[:, None, None] / 4  # the mean moves from step to step
@@ -72,6 +73,36 @@ def test_the_solver_runs_on_the_first_five_steps_and_then_when_due(name, field):
     solutions = [jax.tree.leaves(getattr(state, field))[-1] for state in states]
     changed = [not np.array_equal(*both) for both in zip(solutions, solutions[1:], strict=False)]
     assert changed == [True] * 5 + [False, False, True]
+
+
+@pytest.mark.parametrize("mapped", [slow(False), True])
+def test_the_solver_runs_only_when_it_is_due_in_some_copy(mapped, monkeypatch):
+    """One of two copies misses a step, so their refreshes fall on different steps."""
+    calls = []
+    solver = running_step.plain_polar
+
+    def counted(cross, hardware):
+        jax.debug.callback(lambda: calls.append(1))
+        return solver(cross, hardware)
+
+    masks = np.ones((8, 2, 8), bool)
+    masks[0, 1] = False
+    expected = [start(refresh=7)] * 2
+    for x, y, both in zip(X, Y, masks, strict=True):
+        expected = [step(state, x, y, mask)[2] for state, mask in zip(expected, both, strict=True)]
+
+    monkeypatch.setattr(running_step, "plain_polar", counted)
+    jax.clear_caches()
+    copies = np.s_[:] if mapped else 0
+    state = jax.tree.map(lambda x: jnp.stack([x, x])[copies], start(refresh=7))
+    f = jax.jit(jax.vmap(step, (0, None, None, 0))) if mapped else step
+    for x, y, both in zip([*X, *X[:4]], [*Y, *Y[:4]], [*masks, *masks[1:5]], strict=True):
+        state = f(state, x, y, both[copies])[2]
+        if np.max(state.steps) == 8:
+            close(state.values, np.stack([copy.values for copy in expected])[copies])
+    jax.effects_barrier()
+    jax.clear_caches()
+    assert len(calls) == (8 if mapped else 6)
 
 
 def test_a_bad_batch_leaves_the_state_as_it_is():

@@ -8,6 +8,7 @@ from data import close, normal, related, rotation
 from scipy.linalg import orthogonal_procrustes
 from scipy.optimize import linear_sum_assignment
 
+import jaxsim
 from benchmarks import reference
 from jaxsim import JaxsimWarning, fit_map, io, unit_matching
 from jaxsim._linalg.assignment import is_assigned
@@ -81,3 +82,13 @@ def test_columns_in_another_order_draw_a_warning(tmp_path):
         close(predict(table), predict(X))
         with pytest.warns(JaxsimWarning, match="the source's columns in another order"):
             predict(table.iloc[:, ::-1])
+
+
+@pytest.mark.parametrize("n, widths", [(64, (32, 32)), (64, (5, 9)), (6, (12, 10))])
+def test_align(n, widths):
+    x, y = related(n, widths)
+    q = np.asarray(jaxsim.align(x, y))
+    assert q.shape == widths[::-1]
+    close(np.linalg.svd(q, compute_uv=False), 1, atol=4e-6)
+    close(np.trace(reference.center(x).T @ reference.center(y) @ q), reference.fidelity(x, y))
+    assert np.isnan(jaxsim.align(x * 0, y)).all()

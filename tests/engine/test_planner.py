@@ -1,6 +1,8 @@
 """The planner: its choice of route, and the compiled memory against the limit."""
 
 import re
+import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -137,3 +139,14 @@ def test_a_job_that_cannot_fit_is_refused_while_tracing():
         jax.eval_shape(lambda a: jaxsim.pairwise(a, measure="nbs", memory_limit=2**20), shapes(4096, [4096] * 2))
     with pytest.raises(ValueError, match="rbf_cka with 200,000 samples"):
         jaxsim.rbf_cka(normal(200_000, 2), normal(200_000, 2))
+
+
+def test_the_size_that_a_loss_names_is_enough_for_its_gradient():
+    def gradient(limit):
+        loss = partial(objectives.redundancy_loss, measure="nbs", memory_limit=limit)
+        return jax.eval_shape(jax.grad(loss), shapes(1024, [96] * 5))
+
+    with pytest.raises(ValueError, match="needs about") as refusal:
+        gradient(2**15)
+    with warnings.catch_warnings(action="ignore"):  # of the copies that a derivative keeps
+        assert len(gradient(int(re.findall(r"\(([\d,]+) bytes", str(refusal.value))[0].replace(",", "")))) == 5
