@@ -19,7 +19,7 @@ def gram(x):
 
 
 def cosine(k, l):
-    return np.sum(k * l) / np.sqrt(np.sum(k * k) * np.sum(l * l))
+    return np.vdot(k, l) / np.sqrt(np.vdot(k, k) * np.vdot(l, l))
 
 
 def cka(x, y):
@@ -35,9 +35,13 @@ def sketched_cka(x, y, width=256, seed=0):
 
 
 def u_center(k):
-    n, k = len(k), k - np.diag(np.diag(k))
-    k = k - k.sum(0)[None] / (n - 2) - k.sum(1)[:, None] / (n - 2) + k.sum() / ((n - 1) * (n - 2))
-    return k - np.diag(np.diag(k))
+    n, k = len(k), np.array(k, np.float64)
+    np.fill_diagonal(k, 0)
+    columns, rows, total = k.sum(0), k.sum(1), k.sum()
+    k -= columns[None] / (n - 2)
+    k -= rows[:, None] / (n - 2) - total / ((n - 1) * (n - 2))
+    np.fill_diagonal(k, 0)
+    return k
 
 
 def hsic(x, y):

@@ -27,7 +27,7 @@ _TRIDIAGONAL_TOLERANCE = 64
 
 @dataclass(frozen=True)
 class Solver:
-    """How nuclear norms are computed. The planner chooses it, or `of_a_loss` where there is no plan.
+    """How nuclear norms are computed. The planner chooses it, or else `without_a_plan` does.
 
     Attributes:
         method: "eigh", "svd" or "polar"; "plain" for `plain_polar`; or "none" for a job that needs no nuclear norm.
@@ -40,7 +40,7 @@ class Solver:
     graded: tuple[int, ...] = ()
 
     @staticmethod
-    def of_a_loss(method: str | None, hardware: Hardware, is_graded: bool) -> "Solver":
+    def without_a_plan(method: str | None, hardware: Hardware, is_graded: bool) -> "Solver":
         """Return the solver for a few pairs whose products are formed already, given the measure's `method`."""
         if method == "auto" and not is_graded:
             method = "plain"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Float
 
 from jaxsim._devices import Devices
@@ -69,14 +70,14 @@ def batch_moments(
     def body(batch: Batch) -> Moments:
         devices = Devices.named(axis_name)
         tokens = Tokens.of(without_constant_folding(batch.inputs), devices, keep_offset=True)
-        if tokens.dtype != dtype:
+        if tokens.dtype.itemsize < dtype.itemsize:
             tokens = replace(tokens, sides=jax.tree.map(lambda x: x.astype(dtype), tokens.sides))
 
         weights = batch.inputs.weights
         is_valid = jnp.bool(True)
         weight = tokens.count
         if weights is not None:
-            weight = devices.sum(jnp.sum(tokens.for_each_row(weights.astype(dtype)), where=tokens.keep))
+            weight = devices.sum(jnp.sum(tokens.for_each_row(weights.astype(tokens.dtype)), where=tokens.keep))
             is_valid = are_valid(weights, devices) & (weight.astype(jnp.float32) < jnp.inf)
             weight = jnp.where(is_valid, weight, 0)
             tokens = tokens.weighted(jnp.where(is_valid, weights, 0))
@@ -84,11 +85,23 @@ def batch_moments(
         moments = Moments.of(tokens, contents, passes_for(tokens, measure))
         frames = []
         for frame, offset in zip(moments.totals.frames, batch.offsets, strict=True):
-            mean = frame.mean if offset is None else add_compensated(frame.mean, *offset.astype(dtype))
+            mean = frame.mean if offset is None else add_compensated(frame.mean, *offset.astype(tokens.dtype))
             frames.append(frame._replace(mean=mean))
         # The products were formed with weights of mean 1, so their unit is the mean weight.
         totals = Totals(tokens.count, weight, weight_unit=safe_divide(weight, tokens.count), frames=tuple(frames))
         moments = replace(moments, totals=totals)
-        return replicated(moments.finite_only_if(is_valid))
+        return replicated(_narrowed(moments.finite_only_if(is_valid), dtype))
 
     return unsharded(body, batch)
+
+
+def _narrowed(moments: Moments, dtype: np.dtype) -> Moments:
+    """Cast the moments to a `dtype` that may be narrower than their own. The two parts of a mean keep its digits."""
+    if moments.totals.rows.dtype == dtype:
+        return moments
+    frames = []
+    for frame in moments.totals.frames:
+        high = lax.reduce_precision(frame.mean[0], exponent_bits=8, mantissa_bits=23)
+        frames.append(frame._replace(mean=jnp.stack([high, (frame.mean[0] - high) + frame.mean[1]])))
+    moments = replace(moments, totals=moments.totals._replace(frames=tuple(frames)))
+    return jax.tree.map(lambda x: x if x.dtype == bool else x.astype(dtype), moments)

@@ -19,7 +19,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -28,11 +27,11 @@ from jaxsim._inputs.rows import x_and_y
 from jaxsim._inputs.tokens import Tokens
 from jaxsim._linalg.basics import contract_rows, eps, gram, safe_divide, sum_squares
 from jaxsim._linalg.centring import RowMask
-from jaxsim._linalg.contraction import Operand, Passes, cross_product, self_product
+from jaxsim._linalg.contraction import Operand, cross_product, self_product
 from jaxsim._measures.base import BaseMeasure, Sums
-from jaxsim._measures.debiased import VANISHING, DebiasedTerms, terms_from_sums, unbiased_core
-from jaxsim._moments.grams import summary_of
-from jaxsim._moments.shift import Shifted, column_statistics
+from jaxsim._measures.debiased import VANISHING, DebiasedCKA, DebiasedTerms, terms_from_sums, unbiased_core
+from jaxsim._moments.moments import passes_for
+from jaxsim._moments.shift import Shifted, column_statistics, summary_of
 
 _APART = 32  # rows that are taken apart in a round
 _ROUNDS = 2  # The largest rows move the mean, which hides the next largest until they are gone.
@@ -173,7 +172,7 @@ def by_moments(tokens: Tokens, measure: BaseMeasure, pairs: Indices) -> Sums:
     border = jax.tree.map(devices.sum, Added.by_border(stacked_by_side(borders), tokens.count, rest.count))
     corner = Added.by_corner(stacked_by_side(corners), stacked_by_side(traces), tokens.count, rest.count)
     added = jax.tree.map(jnp.add, border, corner)
-    passes = Passes(tokens.hardware.three_pass if tokens.dtype == np.float32 else None)
+    passes = passes_for(tokens, DebiasedCKA())
 
     def core_of_the_rest(product: Array, i: int, j: int) -> tuple[Array, Array]:
         """Return the core from this device's XᵀY, and the Σ KᵢᵢLᵢᵢ that was taken out of it."""

@@ -16,9 +16,9 @@ from jaxsim._linalg.axes import row_space
 from jaxsim._linalg.basics import contract_rows, safe_divide, safe_sqrt, sum_squares
 from jaxsim._linalg.contraction import Passes
 from jaxsim._linalg.nuclear import Solver
-from jaxsim._measures.base import BaseMeasure, PairBatch, Summary, Sums
+from jaxsim._measures.base import BaseMeasure, PairBatch, Sums
 from jaxsim._measures.bures import NBS, RefinedCore, refined_gap
-from jaxsim._moments.shift import Shifted, shifted
+from jaxsim._moments.shift import shifted, summary_of
 from jaxsim._placement import replicated
 
 
@@ -55,7 +55,7 @@ def factor_sums(tokens: Tokens, measure: BaseMeasure, pairs: Indices, refines_ga
     crosses = jnp.stack([contract_rows(factors[i], factors[j]) for i, j in numbered_pairs])
     x_numbers, y_numbers = np.array(numbered_pairs).T
     batch = PairBatch(summary.take(x_numbers), summary.take(y_numbers), (), (), tokens.count)
-    cores = measure.compare(crosses, batch, Solver.of_a_loss(measure.solver, tokens.hardware, is_graded=True))
+    cores = measure.compare(crosses, batch, Solver.without_a_plan(measure.solver, tokens.hardware, is_graded=True))
     cores = tokens.devices.mark_replicated(cores)
     sums = Sums.of_pairs(cores, summary, numbered_pairs, tokens.count)
     if not refines_gap:
@@ -66,9 +66,3 @@ def factor_sums(tokens: Tokens, measure: BaseMeasure, pairs: Indices, refines_ga
 
     gap = refined_gap(cores[0], unit_factors, Devices(tokens.devices.axis))
     return sums._replace(core=RefinedCore(cores, gap[None]))
-
-
-def summary_of(layers: list[Shifted], traces: Float[Array, " layers"], terms: object = ()) -> Summary:
-    """Return the summary of these layers, with an entry for each."""
-    scales = jnp.stack([layer.scale for layer in layers])
-    return Summary(scale=scales, finite=jnp.stack([layer.finite for layer in layers]), trace=traces, terms=terms)

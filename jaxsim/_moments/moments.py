@@ -117,7 +117,7 @@ class Frame(NamedTuple):
 
     Attributes:
         mean: The layer's weighted mean, as a rounded value and its rounding error.
-        scale: What the layer is divided by. It may be 0 if the layer is constant or not finite.
+        scale: What the layer is divided by. It is 0 if the layer is not finite, and may be 0 if it is constant.
         finite: Whether all counted entries are finite. If not, the layer counts as zeros.
     """
 

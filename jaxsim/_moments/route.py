@@ -22,7 +22,7 @@ from jaxsim._moments import cosines, debiased, grams
 from jaxsim._moments.grading import graded
 from jaxsim._moments.moments import Contents, Moments, passes_for
 from jaxsim._moments.score import moment_sums
-from jaxsim._moments.shift import shifted
+from jaxsim._moments.shift import shifted, summary_of
 from jaxsim._placement import device_count
 
 Route = Callable[[Tokens, BaseMeasure, Indices], Sums]
@@ -132,7 +132,7 @@ def _squares_by_moments(tokens: Tokens, measure: BaseMeasure, pairs: Indices) ->
             covariance_square(layer.operand, layer.remaining_mean(tokens), tokens.count, tokens.devices, passes)
         )
     cores = jnp.stack([sum_squares(cross) for cross in products.crosses])
-    summary = grams.summary_of(layers, products.traces, terms=jnp.stack(squares))
+    summary = summary_of(layers, products.traces, terms=jnp.stack(squares))
     return Sums.of_pairs(cores, summary, contents.numbered_pairs, tokens.count)
 
 

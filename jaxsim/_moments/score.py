@@ -93,7 +93,7 @@ def compared(
         x_prepared = prepared_layers(0, x_numbers)
         y_prepared = prepared_layers(1, y_numbers)
 
-    solver = Solver.of_a_loss(measure.solver, hardware, is_graded=is_graded or bool(measure.maps))
+    solver = Solver.without_a_plan(measure.solver, hardware, is_graded=is_graded or bool(measure.maps))
 
     def compare(stack: tuple[Array, Summary, Summary, Any, Any]) -> Float[Array, " pairs"]:
         mapped_crosses, x, y, x_details, y_details = stack

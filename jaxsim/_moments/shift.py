@@ -4,7 +4,7 @@ One pass over a layer, `column_statistics`, gives its `Columns`. From those foll
 into a `Shifted` one: near 0, of magnitude 1, and ready for its products.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Real
 from jaxsim._inputs.tokens import Tokens, row_axes
 from jaxsim._linalg.basics import contract_rows, eps, power_of_two_above, reduce_partly, safe_divide
 from jaxsim._linalg.contraction import Operand, Passes, to_bfloat16_digits
+from jaxsim._measures.base import Summary
 from jaxsim._placement import is_on_one_cpu
 
 # In float32, a gradient can be multiplied by this scale and divided by it again.
@@ -34,13 +35,14 @@ class Columns(NamedTuple):
     mean: Float[Array, " features"]
     finite: Bool[Array, ""]
 
-    def shift_by(self, row: Float[Array, " features"]) -> "Shift":
-        """Return the shift that subtracts `row` from the layer, and scales the difference to magnitude 1.
+    def shift_by(self, row: Float[Array, " features"], largest: Float[Array, ""] | None = None) -> "Shift":
+        """Return the shift that subtracts `row` from the layer, and scales the `largest` difference to magnitude 1.
 
         Equal rows, such as a single one, may be part of more data, and then their gradient matters. A scale of 0 would
         pass none, so they get one below their own rounding error.
         """
-        largest = jnp.max(jnp.maximum(self.high - row, row - self.low))
+        if largest is None:
+            largest = jnp.max(jnp.maximum(self.high - row, row - self.low))
         below_rounding = jnp.maximum(jnp.abs(row).max() * eps(row) ** 2, _MIN_SCALE)
         scale = power_of_two_above(jnp.where(largest > 0, largest, below_rounding))
         finite = self.finite & (scale < jnp.inf)
@@ -52,7 +54,7 @@ class Shift(NamedTuple):
 
     Attributes:
         row: The row that is subtracted from every row of the layer.
-        scale: A power of two that bounds the difference; or 0, if the layer is not finite.
+        scale: A power of two that bounds the weighted difference; or 0, if the layer is not finite.
         finite: Whether all counted entries of the layer are finite.
         offset: The row whose addition makes the difference bfloat16 numbers again, or None where that is not wanted.
     """
@@ -159,6 +161,8 @@ def shifted(tokens: Tokens, passes: Passes) -> list[Shifted]:
 
 def _shift_of(x: Real[Array, "*rows features"], tokens: Tokens, stays_bfloat16: bool) -> Shift:
     columns = column_statistics(x, tokens)
+    if tokens.weights is not None:
+        return _weighted_shift(lax.stop_gradient(x), lax.stop_gradient(tokens), columns)
     if not stays_bfloat16:
         return columns.shift_by(columns.mean)
     # The difference of two bfloat16 numbers is the sum of two others. It is a single one if they lie within a factor of
@@ -166,3 +170,25 @@ def _shift_of(x: Real[Array, "*rows features"], tokens: Tokens, stays_bfloat16: 
     row = to_bfloat16_digits(columns.mean)
     is_near = (columns.low >= jnp.minimum(row / 2, 2 * row)) & (columns.high <= jnp.maximum(row / 2, 2 * row))
     return columns.shift_by(row)._replace(offset=jnp.where(is_near, 0, row))
+
+
+def _weighted_shift(x: Real[Array, "*rows features"], tokens: Tokens, columns: Columns) -> Shift:
+    """Return a shift that suits weights of very different sizes, such as those of a softmax.
+
+    If one row has nearly all the weight, then even the rounding of the mean would outweigh the other rows. So the mean
+    is corrected once. And the range would give far too large a scale, so that comes from the weighted rows.
+    """
+
+    def differences_from(row: Array) -> Array:
+        return tokens.times_root_weights(tokens.zero_masked(x.astype(tokens.dtype) - lax.broadcast(row, tokens.shape)))
+
+    remainder = tokens.column_sums(tokens.times_root_weights(differences_from(columns.mean)))
+    row = jnp.clip(columns.mean + safe_divide(remainder, tokens.count), columns.low, columns.high)
+    row = jnp.where(columns.finite, row, 0)
+    return columns.shift_by(row, largest=tokens.devices.max(jnp.abs(differences_from(row)).max()))
+
+
+def summary_of(layers: list[Shifted], traces: Float[Array, " layers"], terms: Any = ()) -> Summary:
+    """Return the summary of these layers, with an entry for each."""
+    scales = jnp.stack([layer.scale for layer in layers])
+    return Summary(scale=scales, finite=jnp.stack([layer.finite for layer in layers]), trace=traces, terms=terms)

@@ -42,6 +42,13 @@ def test_a_loss_of_one_pair_takes_a_short_way(loss, n, widths):
     assert not any(path.is_relative_to("_engine") for path in files)
 
 
+def weighted_loss(name, x, y, weights):
+    roots = np.sqrt(weights.astype(float))[:, None]
+    a, b = (roots * (z - np.average(np.float64(z), 0, weights)[None]) for z in (x, y))
+    # With their mirror images added, these rows are centred.
+    return 1 - getattr(reference, name)(np.vstack([a, -a]), np.vstack([b, -b]))
+
+
 @pytest.mark.parametrize(
     "name, widths, options",
     [
@@ -61,17 +68,32 @@ def test_weights_with_few_rows(name, widths, options):
     def loss(x):
         return objectives.alignment_loss([x], [y], measure=name, sample_weight=weights, **options)
 
-    def expected(x):
-        roots = np.sqrt(weights.astype(float))[:, None]
-        a, b = (roots * (z - np.average(np.float64(z), 0, weights)[None]) for z in (x, y))
-        # With their mirror images added, these rows are centred.
-        return 1 - getattr(reference, name)(np.vstack([a, -a]), np.vstack([b, -b]))
-
+    expected = partial(weighted_loss, name, y=y, weights=weights)
     value, gradient = jax.jit(jax.value_and_grad(loss))(x)
     close(value, expected(x))
     steps = 1e-5 * np.random.default_rng(1).normal(size=(6, *x.shape))
     slopes = [(expected(x + step) - expected(x - step)) / 2 for step in steps]
     assert relative(np.tensordot(steps, gradient, 2), np.array(slopes)) < 2e-5
+
+
+@pytest.mark.parametrize("width", [4, slow(32)])
+def test_a_huge_row_of_next_to_no_weight(width):
+    """Times the root of its weight, it is as large as the others."""
+    x, y = related(24, (width, width))
+    weights = np.float32(np.where(np.arange(24) == 3, 1e-20, 1))
+    x[3] *= 1e10
+    value, gradient = jax.jit(jax.value_and_grad(lambda x: objectives.cka_loss(x, y, sample_weight=weights)))(x)
+    close(value, weighted_loss("cka", x, y, weights))
+    assert np.isfinite(gradient).all() and gradient[0].all()
+
+
+@pytest.mark.parametrize("width", [4, slow(32)])
+def test_one_row_with_nearly_all_the_weight(width):
+    x, y = related(24, (width, width))
+    weights = np.float32(np.where(np.arange(24) == 3, 1, 1e-26))
+    value, gradient = jax.jit(jax.value_and_grad(lambda x: objectives.cka_loss(x, y, sample_weight=weights)))(x)
+    close(value, weighted_loss("cka", x - x[3:4], y - y[3:4], weights))
+    assert 1e-3 < np.linalg.norm(gradient) < 1
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from data import close, related, relative
 import jaxsim
 from benchmarks import reference
 from jaxsim import JaxsimWarning, objectives
-from jaxsim._training import call
+from jaxsim._training import loss as training_loss
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.models
@@ -108,8 +108,8 @@ def test_scores_come_back_as_tensors():
 
 
 def test_later_steps_are_not_traced(monkeypatch):
-    traces, original = [], call.batch_scores
-    monkeypatch.setattr(call, "batch_scores", lambda *a, **options: traces.append(1) or original(*a, **options))
+    traces, original = [], training_loss._batch_scores
+    monkeypatch.setattr(training_loss, "_batch_scores", lambda *a, **k: traces.append(1) or original(*a, **k))
     for f in (objectives.cka_loss, lambda x, y: objectives.alignment_loss([jnp.tanh(x)], [y], weights=[STRENGTH])):
         loss = objectives.for_torch(f)
         for _ in range(3):

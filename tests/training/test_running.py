@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import reference, small_batches
 from benchmarks.programs import collectives
-from jaxsim import JaxsimWarning, objectives
+from jaxsim import JaxsimWarning, objectives, streaming
 from jaxsim._training import running_step
 
 X, Y = (layer.reshape(8, 8, -1) for layer in related(64, (5, 7)))
@@ -139,6 +139,17 @@ def test_scales_and_offsets_cost_no_digits():
     for x, y in zip(X[:4], Y[:4], strict=True):
         value, state = objectives.running_loss(state, [x], [y.astype(np.float64) + 1e9])
     close(value, expected)
+
+
+@pytest.mark.slow
+def test_a_float32_state_takes_float64_batches_far_from_0(x64):
+    state = start("cka")
+    stream = streaming.init([X[0]], [Y[0]])
+    for x, y in zip(X[:2], Y[:2], strict=True):
+        value, state = objectives.running_loss(state, [x.astype(float) + 1e7], [y])
+        stream = streaming.update(stream, [x.astype(float) + 1e7], [y])
+    assert value.dtype == np.float32
+    close([1 - value, streaming.compute(stream)[0, 0]], reference.cka(X[:2].reshape(16, 5), Y[:2].reshape(16, 7)))
 
 
 def test_the_stored_format_holds_only_what_the_measure_needs():
