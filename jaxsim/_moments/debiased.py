@@ -231,6 +231,7 @@ def _shifted_to_the_rest(tokens: Tokens) -> tuple[list[Shifted], Tokens, Array]:
     """Return the layers shifted to the mean of the rest, the tokens with only the rest, and the `places_apart`."""
     row_mask = tokens.row_mask
     fixed_layers = lax.stop_gradient(tokens.layers)
+    all_columns = [column_statistics(x, tokens) for x in fixed_layers]
 
     def with_only(keep: Bool[Array, " samples"]) -> Tokens:
         return replace(lax.stop_gradient(tokens), keep=keep.reshape(tokens.shape))
@@ -238,15 +239,15 @@ def _shifted_to_the_rest(tokens: Tokens) -> tuple[list[Shifted], Tokens, Array]:
     def square_norms(remaining: RowMask) -> Float[Array, "layers samples"]:
         rows = with_only(remaining.mask)
         norms = []
-        for x in fixed_layers:
-            columns = column_statistics(x, rows)
-            norms.append(jnp.sum(columns.shift_by(columns.mean).apply(x, rows).values ** 2, axis=-1).ravel())
+        for x, columns in zip(fixed_layers, all_columns, strict=True):
+            mean = safe_divide(rows.column_sums(rows.zero_masked(x.astype(rows.dtype))), rows.count)
+            shift = columns.shift_by(jnp.clip(mean, columns.low, columns.high))
+            norms.append(jnp.sum(shift.apply(x, rows).values ** 2, axis=-1).ravel())
         return jnp.stack(norms)
 
     is_apart = largest_rows(square_norms, row_mask, unroll=True)
     rest = with_only(row_mask.mask & ~is_apart)
     layers = []
-    for x in tokens.layers:
-        shift = column_statistics(x, tokens).shift_by(column_statistics(x, rest).mean)
-        layers.append(shift.apply(x, tokens))
+    for x, columns in zip(tokens.layers, all_columns, strict=True):
+        layers.append(columns.shift_by(column_statistics(x, rest).mean).apply(x, tokens))
     return layers, rest, places_apart(is_apart, row_mask)

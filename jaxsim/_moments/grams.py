@@ -25,13 +25,25 @@ from jaxsim._placement import replicated
 def gram_sums(tokens: Tokens, measure: BaseMeasure, pairs: Indices) -> Sums:
     """Return the sums of a `GramMeasure`. Each device forms its own rows of the Gram matrices."""
     layers = shifted(tokens, Passes())
-    rows = [layer.centred(tokens) for layer in layers]
-    kernels = [tokens.gram_rows(x) for x in rows]
+    kernels = [_centred(tokens.gram_rows(layer.values), tokens) for layer in layers]
     numbered_pairs = tokens.numbered(pairs)
     cores = jnp.stack([tokens.inner_product(kernels[i], kernels[j]) for i, j in numbered_pairs])
     squares = jnp.stack([tokens.inner_product(k, k) for k in kernels])
-    summary = summary_of(layers, traces=jnp.stack([tokens.sum_of_squares(x) for x in rows]), terms=squares)
-    return Sums.of_pairs(cores, summary, numbered_pairs, tokens.count)
+    traces = jnp.stack([tokens.sum_of_squares(layer.centred(tokens)) for layer in layers])
+    return Sums.of_pairs(cores, summary_of(layers, traces, terms=squares), numbered_pairs, tokens.count)
+
+
+def _centred(k: Float[Array, "local_rows all_rows"], tokens: Tokens) -> Float[Array, "local_rows all_rows"]:
+    """Remove the mean that a shift has left from the Gram matrix, which is smaller than the layer.
+
+    With s the roots of the weights, that is PKP for the projection P = I − ssᵀ / n.
+    """
+    devices = tokens.devices
+    roots = tokens.times_root_weights(tokens.zero_masked(jnp.ones((*tokens.shape, 1), k.dtype))).ravel()
+    all_roots = devices.gather(roots)
+    row_means = safe_divide(jnp.sum(k * all_roots[None], axis=1), tokens.count)
+    offsets = row_means - roots * safe_divide(devices.sum(jnp.sum(roots * row_means)), 2 * tokens.count)
+    return k - jnp.outer(offsets, all_roots) - jnp.outer(roots, devices.gather(offsets))
 
 
 def factor_sums(tokens: Tokens, measure: BaseMeasure, pairs: Indices, refines_gap: bool) -> Sums:
