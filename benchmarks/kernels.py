@@ -65,14 +65,27 @@ def _product_seconds(product, computation):
 
 
 def _bytes_read(name, fused):
-    """Of an array in a fusion, which may read only slices of it."""
+    """Of an array in a fusion, which may read only slices of it, or update it in place without reading it."""
     read = 0
     for user_name, user in fused.items():
-        if name in user.operands and user.kind == "bitcast":
+        if name not in user.operands:
+            continue
+        is_source = user.operands[0] == name
+        if user.kind == "bitcast":
             read += _bytes_read(user_name, fused)
-        elif name in user.operands:
-            read += _bytes(user.type if user.kind in ("slice", "dynamic-slice") else fused[name].type)
-    return min(read, _bytes(fused[name].type)) or _bytes(fused[name].type)
+        elif is_source and user.kind in ("slice", "dynamic-slice", "gather"):
+            read += _bytes(user.type)
+        elif not (is_source and user.kind == "dynamic-update-slice"):
+            read += _bytes(fused[name].type)
+    return min(read, _bytes(fused[name].type))
+
+
+def _bytes_written(name, fused):
+    """Of a fusion's result, of which an update in place writes only a part."""
+    result = fused[name]
+    if result.kind in ("tuple", "bitcast"):
+        return sum(_bytes_written(operand, fused) for operand in result.operands)
+    return _bytes(fused[result.operands[1]].type if result.kind == "dynamic-update-slice" else result.type)
 
 
 def kernels(text, taken=1):
@@ -94,7 +107,7 @@ def kernels(text, taken=1):
                 fused = computations[step.called("calls")]
                 products = sum(_product_seconds(inner, fused) for inner in fused.values() if inner.kind == "dot")
                 read = sum(_bytes_read(key, fused) for key, inner in fused.items() if inner.kind == "parameter")
-                yield Kernel(name, times, products, read + _bytes(step.type))
+                yield Kernel(name, times, products, read + _bytes_written(list(fused)[-1], fused))
             elif step.kind in ("custom-call", "copy", "sort"):
                 is_product = "__cublas" in step.attributes
                 read = sum(_bytes(computation[operand].type) for operand in step.operands)

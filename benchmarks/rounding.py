@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsim._linalg import basics
-from jaxsim._linalg.runs import ONE_PASS
+from jaxsim._linalg.basics import ONE_PASS
 
 MODES = ("rounded", "truncated", "truncated sums")
 _TERMS = 8  # that a tensor core adds before it cuts its running sum: 8 in TF32, and 16 in bfloat16

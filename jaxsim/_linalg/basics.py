@@ -13,6 +13,10 @@ from jaxtyping import Array, ArrayLike, Float
 Algorithm = lax.DotAlgorithmPreset | None
 """A fast algorithm for float32 products, or None for full precision."""
 
+# One product of bfloat16 terms. Unlike JAX's preset for it, this also casts float32 operands, such as those of a
+# backward pass.
+ONE_PASS = lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32)
+
 # Tensor cores may truncate their running sums, so one sum on them has at most this many terms.
 _MAX_RUN_LENGTH = 2048
 # Up to this many rows, a GPU gains from factoring many matrices in one call.
@@ -43,7 +47,40 @@ def matmul(
 def on_tensor_cores(x: Array, y: Array, dimensions: Any, algorithm: lax.DotAlgorithm | lax.DotAlgorithmPreset) -> Array:
     """Compute `lax.dot_general(x, y, dimensions)` by a fast algorithm, or at full precision on a CPU."""
     product = partial(lax.dot_general, dimension_numbers=dimensions)
-    return unless_on_a_cpu(partial(product, precision=algorithm), partial(product, precision="highest"), x, y)
+    fast = partial(product, precision=algorithm)
+    if algorithm == lax.DotAlgorithmPreset.BF16_BF16_F32_X3 and _may_be_partitioned(x):
+        fast = partial(_in_three_passes, partial(product, precision=ONE_PASS))
+    return unless_on_a_cpu(fast, partial(product, precision="highest"), x, y)
+
+
+def _may_be_partitioned(x: Array) -> bool:
+    """Return whether the program may span several devices. With `in_shardings`, the type of `x` would not show it."""
+    return jax.device_count() > 1 or jax.typeof(x).sharding.mesh.size > 1
+
+
+def _in_three_passes(one_pass: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """Return the product of three passes, written out. It must not be differentiated.
+
+    In a program for several devices, JAX 0.10 drops every product's algorithm, and leaves the device's default: one
+    pass in TF32 or bfloat16. These terms are exact in both.
+    """
+    x_high, x_low = split_in_bfloat16(x)
+    y_high, y_low = split_in_bfloat16(y)
+    return one_pass(x_high, y_high) + (one_pass(x_high, y_low) + one_pass(x_low, y_high))
+
+
+def to_bfloat16_digits(x: Array) -> Array:
+    """Round `x` to the digits of bfloat16, and keep its dtype. XLA may drop a cast there and back, but not this."""
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+
+
+def split_in_bfloat16(x: Array) -> tuple[Array, Array]:
+    """Split `x` into a high and a low term, which together hold 17 of its bits as bfloat16 numbers.
+
+    The terms are rounded to nearest, because XLA's own split would bias a trace.
+    """
+    high = to_bfloat16_digits(x)
+    return high, x - high
 
 
 def unless_on_a_cpu(fast: Callable[..., Array], at_full_precision: Callable[..., Array], *operands: Any) -> Array:

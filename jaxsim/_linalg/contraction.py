@@ -7,7 +7,7 @@ one pass of the tensor cores:
 
     the layers          XᵀY   XᵀX   a backward product
     bfloat16              2     2     2 passes
-    float32               4     3     4
+    float32               4     3     3
 
 XᵀX of a wide layer is formed by the blocks of one triangle, which take 5/8 of its passes.
 
@@ -31,7 +31,15 @@ from jaxsim._devices import Devices
 
 # `unless_on_a_cpu` is called through its module, so that tests and benchmarks can simulate the tensor cores.
 from jaxsim._linalg import basics
-from jaxsim._linalg.basics import Algorithm, contract_rows, may_have_sharded_features, outer, sum_squares
+from jaxsim._linalg.basics import (
+    Algorithm,
+    contract_rows,
+    may_have_sharded_features,
+    outer,
+    split_in_bfloat16,
+    sum_squares,
+    to_bfloat16_digits,
+)
 from jaxsim._linalg.runs import product_in_runs, tensor_product
 from jaxsim._linalg.symmetric import Triangle, lower_triangle, mirrored, parts_of
 
@@ -172,7 +180,7 @@ def _triangle(x: Operand, parts: list[slice], passes: Passes) -> Triangle:
         excess = x.excess(x.values)
 
         def block(i: slice, j: slice) -> Array:
-            high, low = _split(x.values[..., i])
+            high, low = split_in_bfloat16(x.values[..., i])
             single_term = x.columns(j).in_bfloat16()
             return product_in_runs(high, single_term, passes.run) + tensor_product(low, single_term) - excess[i, j]
 
@@ -182,7 +190,7 @@ def _triangle(x: Operand, parts: list[slice], passes: Passes) -> Triangle:
         def block(i: slice, j: slice) -> Array:
             if i != j:
                 return _cross_in_passes(x.columns(i), x.columns(j), passes.run)
-            high, low = _split(x.values[..., i])
+            high, low = split_in_bfloat16(x.values[..., i])
             mixed = tensor_product(low, high)
             return product_in_runs(high, high, passes.run) + (mixed + mixed.T + tensor_product(low, low))
 
@@ -214,15 +222,15 @@ def _cross_in_passes(x: Operand, y: Operand, run: int) -> Float[Array, "d e"]:
         return _product_with_bfloat16(x.values, y, run)
     if x.offset is not None:
         return _product_with_bfloat16(y.values, x, run).T
-    x_high, x_low = _split(x.values)
-    y_high, y_low = _split(y.values)
+    x_high, x_low = split_in_bfloat16(x.values)
+    y_high, y_low = split_in_bfloat16(y.values)
     correction = tensor_product(x_low, y_high) + tensor_product(x_high, y_low) + tensor_product(x_low, y_low)
     return product_in_runs(x_high, y_high, run) + correction
 
 
 def _product_with_bfloat16(x: Float[Array, "*rows d"], y: Operand, run: int) -> Float[Array, "d e"]:
     """Return XᵀY in two passes, for a Y that has an offset and so is a single term."""
-    x_high, x_low = _split(x)
+    x_high, x_low = split_in_bfloat16(x)
     y_term = y.in_bfloat16()
     return product_in_runs(x_high, y_term, run) + tensor_product(x_low, y_term) - y.excess(x)
 
@@ -236,37 +244,36 @@ def _tangent_product(dx: Operand, y: Operand, passes: Passes) -> Float[Array, "d
 
     def in_passes(dx: Operand, y: Operand) -> Array:
         if y.offset is None:
-            # The hardware's three passes drop the product of the low terms, so Y is given to them without its low term.
-            y_high, y_low = _split(y.values)
-            product = tensor_product(dx.values, y_high, passes.three_pass) + tensor_product(dx.values, y_low)
-        elif dx.offset is None:
-            product = tensor_product(dx.values, y.in_bfloat16(), passes.three_pass) - y.excess(dx.values)
+            y_high, y_low = split_in_bfloat16(y.values)
+            product = _tangent_with_one_term(dx, y_high) + tensor_product(dx.values, y_low)
         else:
-            # Forward, this is one product p, written as round(p) + (p − round(p)). Backward, the first copy of the
-            # product receives the high term of G, and the second copy the low term. That one's result is so small that
-            # it can be written in bfloat16.
-            first = tensor_product(dx.values, y.in_bfloat16())
-            second = tensor_product(_through_bfloat16(dx.values), y.in_bfloat16())
-            product = to_bfloat16_digits(first) + (second - to_bfloat16_digits(second)) - y.excess(dx.values)
+            product = _tangent_with_one_term(dx, y.in_bfloat16()) - y.excess(dx.values)
         return lax.reduce_precision(product, exponent_bits=8, mantissa_bits=15)
 
     return _by_hardware(in_passes, dx, y, passes)
 
 
-def to_bfloat16_digits(x: Array) -> Array:
-    """Round `x` to the digits of bfloat16, and keep its dtype. XLA may drop a cast there and back, but not this."""
-    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+def _tangent_with_one_term(dx: Operand, y_term: Float[Array, "*rows e"]) -> Float[Array, "d e"]:
+    """Return dXᵀY for a Y of bfloat16 numbers, such that it and its transpose each take two passes at most.
+
+    Forward, this is one product p, written as round(p) + (p − round(p)). Backward, the first copy of the product
+    receives the high term of G, and the second copy the low term. In each direction, XLA forms equal products once.
+    """
+    if dx.offset is None:
+
+        def product() -> Array:
+            high, low = split_in_bfloat16(dx.values)
+            return tensor_product(high, y_term) + tensor_product(low, y_term)
+
+        first = product()
+        second = product()
+    else:
+        first = tensor_product(dx.values, y_term)
+        # Beside the rounding of a bfloat16 gradient, the low term's result is small enough to be written in that type.
+        second = tensor_product(_through_bfloat16(dx.values), y_term)
+    return to_bfloat16_digits(first) + (second - to_bfloat16_digits(second))
 
 
 def _through_bfloat16(x: Array) -> Array:
     """Round `x` to bfloat16 in a way that also makes it pass through memory in that type, as its transpose does."""
     return lax.optimization_barrier(x.astype(jnp.bfloat16)).astype(x.dtype)
-
-
-def _split(x: Array) -> tuple[Array, Array]:
-    """Split `x` into a high and a low term, which together hold 17 of its bits as bfloat16 numbers.
-
-    The terms are rounded to nearest, because XLA's own split would bias a trace.
-    """
-    high = to_bfloat16_digits(x)
-    return high, x - high

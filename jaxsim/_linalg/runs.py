@@ -2,26 +2,19 @@
 
 import math
 from itertools import combinations
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 # The products of the tensor cores are called through their module, so that tests and benchmarks can simulate them.
 from jaxsim._linalg import basics
-from jaxsim._linalg.basics import ceil_div, pad_to
-
-# One product of bfloat16 terms. Unlike JAX's preset for it, this also casts float32 operands, such as those of a
-# backward pass.
-ONE_PASS = lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32)
+from jaxsim._linalg.basics import ONE_PASS, ceil_div, pad_to
 
 
-def tensor_product(x: Array, y: Array, algorithm: Any = ONE_PASS) -> Array:
+def tensor_product(x: Array, y: Array) -> Array:
     """Return XᵀY on the tensor cores, with one running sum over all row axes."""
     row_axes = tuple(range(x.ndim - 1))
-    return basics.on_tensor_cores(x, y, ((row_axes, row_axes), ((), ())), algorithm)
+    return basics.on_tensor_cores(x, y, ((row_axes, row_axes), ((), ())), ONE_PASS)
 
 
 def product_in_runs(x: Array, y: Array, run: int) -> Array:

@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Real
 
 from jaxsim._inputs.tokens import Tokens, row_axes
-from jaxsim._linalg.basics import contract_rows, eps, power_of_two_above, reduce_partly, safe_divide
-from jaxsim._linalg.contraction import Operand, Passes, to_bfloat16_digits
+from jaxsim._linalg.basics import contract_rows, eps, power_of_two_above, reduce_partly, safe_divide, to_bfloat16_digits
+from jaxsim._linalg.contraction import Operand, Passes
 from jaxsim._measures.base import Summary
 from jaxsim._placement import is_on_one_cpu
 

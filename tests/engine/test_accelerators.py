@@ -17,7 +17,8 @@ from benchmarks.activations import synthetic
 from benchmarks.programs import solvers_of, steps
 from jaxsim import _hardware, objectives, streaming
 from jaxsim._engine import run
-from jaxsim._linalg.runs import ONE_PASS
+from jaxsim._linalg import basics
+from jaxsim._linalg.basics import ONE_PASS
 
 LABELS = np.arange(80) % 3
 OTHERS = {
@@ -65,21 +66,38 @@ def test_the_nbs_loss_calls_no_solver_if_a_layer_is_narrow(widths, plan):
         (jax.grad(jaxsim.nbs), "gpu", {"bf16 x 3"}),
     ],
 )
-def test_tensor_cores_unless_the_user_asks_for_full_precision(f, hardware, fast, plan):
+def test_tensor_cores_unless_the_user_asks_for_full_precision(f, hardware, fast, plan, monkeypatch):
     plan(hardware)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    jax.clear_caches()
     assert precisions(lowered(f, hardware, *shapes(64, (900, 900)))) - {"highest"} == fast
     with jax.default_matmul_precision("highest"):
         assert precisions(lowered(f, hardware, *shapes(64, (900, 900)))) == {"highest"}
+
+
+@pytest.mark.skipif(jax.device_count() == 1, reason="needs several devices: set JAX_PLATFORMS=cpu")
+@pytest.mark.parametrize("f", [jaxsim.cka, jax.grad(objectives.cka_loss), jax.grad(objectives.nbs_loss)])
+def test_with_several_devices_no_digit_rests_on_the_algorithm_of_a_product(f, plan):
+    """Their compiler drops it, which leaves a single pass."""
+    plan("gpu")
+    jax.clear_caches()
+    n = 64 if f is jaxsim.cka else 2000
+    assert precisions(lowered(f, "gpu", *shapes(n, (900, 900)))) - {"highest"} == {"bf16 x 1"}
+
+
+def test_three_passes_that_are_written_out():
+    x, y = normal(2, 40, 40)
+    one_pass = partial(rounding.product, algorithm=ONE_PASS, mode="rounded")
+    assert relative(basics._in_three_passes(one_pass, x, y), x.astype(float) @ y) < 1e-5
 
 
 def tensor_passes(f, *layers):
     """The operations on the tensor cores, in units of one XᵀY of the first layer with itself."""
     total = 0
     for step, times in steps(jax.jit(lambda *layers: f(*layers)).trace(*layers).jaxpr.jaxpr, "cuda"):
-        if step.primitive.name == "dot_general":
-            passes = {ONE_PASS: 1, jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3: 3}.get(step.params["precision"], 0)
+        if step.primitive.name == "dot_general" and step.params["precision"] == ONE_PASS:
             terms = np.prod([step.invars[0].aval.shape[i] for i in step.params["dimension_numbers"][0][0]])
-            total += times * passes * terms * step.outvars[0].aval.size
+            total += times * terms * step.outvars[0].aval.size
     return total / layers[0].size / layers[0].shape[1]
 
 
@@ -95,10 +113,13 @@ def test_a_stream_takes_the_tensor_cores(dtype, passes, plan):
 
 
 @pytest.mark.parametrize(
-    "dtype, width, passes", [("bfloat16", 64, 10), ("float32", 64, 18), ("bfloat16", 4096, 6 + 4 * 5 / 8)]
+    "dtype, width, passes", [("bfloat16", 64, 10), ("float32", 64, 16 + 4), ("bfloat16", 4096, 6 + 4 * 5 / 8)]
 )
 def test_the_passes_of_a_cka_step(dtype, width, passes, plan):
-    """Three products forward and two back, with the passes that `_linalg/contraction.py` lists."""
+    """Three products forward and two back, with the passes that `_linalg/contraction.py` lists.
+
+    In float32 the trace repeats four backward passes, which XLA then merges. `benchmarks.compiled` checks that.
+    """
     plan("gpu")
     layers = [jax.ShapeDtypeStruct((8 * width, width), dtype)] * 2
     assert tensor_passes(jax.value_and_grad(objectives.cka_loss), *layers) == passes
