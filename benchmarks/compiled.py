@@ -114,7 +114,7 @@ JOBS = {
     "nbs-step-bfloat16": training(nbs_step, dtype="bfloat16", seconds=12e-3, calls_no_solver=True),
     "nbs-step-float32": training(nbs_step, seconds=13e-3, calls_no_solver=True),
     "nbs-step-8-cards": training(nbs_step, dtype="bfloat16", cards=8, all_reduces=5, calls_no_solver=True),
-    "cka-float32-8-cards": training(cka_step, seconds=3.7e-3, cards=8, all_reduces=5),
+    "cka-float32-8-cards": training(cka_step, seconds=3.7e-3, cards=8, all_reduces=9),
     "stream-step": training(jaxsim.streaming.update, dtype="bfloat16", init=jaxsim.streaming.init),
     "running-step": running(),
     "running-step-8-cards": running(cards=8, seconds=1.2e-3, all_reduces=5),

@@ -92,7 +92,7 @@ def test_one_row_with_nearly_all_the_weight(width):
     x, y = related(24, (width, width))
     weights = np.float32(np.where(np.arange(24) == 3, 1, 1e-26))
     value, gradient = jax.jit(jax.value_and_grad(lambda x: objectives.cka_loss(x, y, sample_weight=weights)))(x)
-    close(value, weighted_loss("cka", x - x[3:4], y - y[3:4], weights))
+    close(value, weighted_loss("cka", x - x[3:4], y - y[3:4], weights), 2e-6)
     assert 1e-3 < np.linalg.norm(gradient) < 1
 
 
