@@ -109,7 +109,7 @@ def kernels(text, taken=1):
                 read = sum(_bytes_read(key, fused) for key, inner in fused.items() if inner.kind == "parameter")
                 yield Kernel(name, times, products, read + _bytes_written(list(fused)[-1], fused))
             elif step.kind in ("custom-call", "copy", "sort"):
-                is_product = "__cublas" in step.attributes
+                is_product = "lhs_contracting_dimensions" in step.attributes
                 read = sum(_bytes(computation[operand].type) for operand in step.operands)
                 # The last result of cuBLAS is its workspace.
                 written = _bytes(step.type.split(" ")[0] if is_product else step.type)
