@@ -51,8 +51,14 @@ class Sums(NamedTuple):
     @staticmethod
     def of_pairs(cores: Array, layers: Summary, pairs: Sequence[tuple[int, int]], samples: Array) -> "Sums":
         """Join the pairs' cores with their layers' entries of a summary, whose places the `pairs` give."""
-        x_places, y_places = np.array(pairs).T
-        return Sums(cores, layers.take(x_places), layers.take(y_places), samples, same=x_places == y_places)
+
+        def summary_at(places: Sequence[int]) -> Summary:
+            # JAX 0.12 cannot differentiate a constant array of indices in a `shard_map` over some of a mesh's axes.
+            return jax.tree.map(lambda values: jnp.stack([values[place] for place in places]), layers)
+
+        x_places, y_places = zip(*pairs, strict=True)
+        same = np.equal(x_places, y_places)
+        return Sums(cores, summary_at(x_places), summary_at(y_places), samples, same if same.any() else None)
 
 
 def option(default: Any, help: str, choices: tuple[Any, ...] | None = None) -> Any:

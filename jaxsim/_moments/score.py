@@ -107,7 +107,7 @@ def compared(
         entries.append((mapped, x, y, x_prepared[i].details, y_prepared[j].details))
     cores = jnp.stack(for_each(compare, entries))
     same = np.equal(x_numbers, y_numbers)
-    return Sums(core=cores, x=_stacked(x_summaries), y=_stacked(y_summaries), samples=samples, same=same)
+    return Sums(cores, _stacked(x_summaries), _stacked(y_summaries), samples, same if same.any() else None)
 
 
 def mapped_cross(cross: Array, x_axes: Array | None, y_axes: Array | None, precise: bool) -> Array:
