@@ -39,9 +39,10 @@ def running_init(
     teachers: LayerSet | jax.ShapeDtypeStruct,
     *,
     measure: MeasureLike = "nbs",
-    decay: float = 0.99,
-    refresh: int = 20,
+    decay: float | None = None,
+    refresh: int | None = None,
     drop_outliers: bool = True,
+    repel: bool = False,
     pairs: LayerPairs | None = None,
     weights: ArrayInput | None = None,
     reduce: Reduce | None = None,
@@ -58,11 +59,15 @@ def running_init(
         measure: The name or function of a built-in measure that has a gradient and that an exact stream gives, or an
             instance of a `jaxsim.measures.CovarianceMeasure`. A `RowMeasure` or a function of your own cannot be used.
         decay: What is left of a batch's weight after each later step, from 0 to below 1. The moments reach back about
-            1 / (1 − decay) steps, which should hold several times as many rows as a layer has features.
+            1 / (1 − decay) steps, which should hold several times as many rows as a layer has features. The
+            default is 0.99, or 0.9 with `repel`.
         refresh: The number of steps from one run of the measure's solver to the next. The solver also runs on the first
             five steps. CKA has no solver. Your own `CovarianceMeasure` is evaluated at every step, whatever this is.
+            The default is 20, or 1 with `repel`.
         drop_outliers: Whether to leave out the rows that `jaxsim.outliers` finds in a batch, and a whole batch that
             lies far from the ones before. After two such batches in a row, the moments start afresh.
+        repel: Whether to push the layers of each pair apart. The loss is then that of `redundancy_loss` for these
+            pairs: the mean of a similarity, or minus the mean of a distance. An undefined pair counts as equal layers.
         pairs: A list of (student, teacher) pairs by name or index; or "matched", which pairs the layers by name if both
             sets have the same names, and otherwise by position. By default, sets with the same names meet by name.
             Otherwise the shorter set is spread evenly over the longer, first with first and last with last. A single
@@ -81,7 +86,8 @@ def running_init(
         TypeError: If `teachers` is None, a set is one array and has no `layer_axis`, or the measure lacks an option.
         ValueError: If the measure has no gradient, needs the rows themselves, or reads a traced array that is not one
             of its fields; if `decay`, `refresh`, `pairs`, `weights` or `reduce` is not valid; if the layers' shapes do
-            not fit each other; or if a pair's cross-covariance would take more than 8 GiB.
+            not fit each other; if a pair's cross-covariance would take more than 8 GiB; or if `repel` is given a
+            measure that depends on the layers' size.
         NotImplementedError: If the array fields of your own measure are differentiated. They get no gradient here.
 
     Warns:
@@ -92,10 +98,20 @@ def running_init(
     RunningState(measure='nbs', names=(('s',), ('t',)))
     """
     resolved = arguments.pooled_measure(measure, measure_options, "running_loss")
+    # A repelled layer can lower a score of the past by merely moving on, so its memory must be short and fresh.
+    if decay is None:
+        decay = 0.9 if repel else 0.99
+    if refresh is None:
+        refresh = 1 if repel else 20
     if not (isinstance(decay, numbers.Real) and 0 <= float(decay) < 1):
         raise ValueError(f"decay must be a Python number from 0 to below 1, but is {decay!r}.")
     if not (is_integer(refresh) and refresh >= 1):
         raise ValueError(f"refresh must be a whole number of steps, from 1, but is {refresh!r}.")
+    if repel and "scale" not in resolved.invariances:
+        raise ValueError(
+            "repel=True needs a measure that ignores scale, or the layers would only change their size. Use 'cka', "
+            "'nbs' or 'shape_distance', or list 'scale' among the invariances of your own measure."
+        )
     if teachers is None:
         raise TypeError("running_init needs two sets of layers, but teachers is None.")
 
@@ -111,10 +127,18 @@ def running_init(
     spec = Spec.of("exact", sets, inputs.layout, layer_axis, indices)
     resolved = ready_for_moments(resolved, spec.widths, indices, inputs.dtype)
     resolved, measure_arrays = arguments.split_constant_arrays(resolved, "running_loss")
-    undefined = arguments.undefined_score(resolved, spec.widths)
+    if repel:
+        undefined = arguments.undefined_redundancy(resolved)
+    else:
+        undefined = arguments.undefined_score(resolved, spec.widths)
     pooling = Pooling(resolved, Contents.for_measure(resolved, spec.widths, indices), undefined)
     options = Options(
-        spec=spec, pooling=pooling, decay=float(decay), refresh=int(refresh), drop_outliers=bool(drop_outliers)
+        spec=spec,
+        pooling=pooling,
+        decay=float(decay),
+        refresh=int(refresh),
+        drop_outliers=bool(drop_outliers),
+        repel=bool(repel),
     )
     _require_crosses_to_fit(sets, spec.widths, indices, inputs.dtype)
     return _jitted_empty_state(options, inputs.dtype, as_weights(weights, len(indices)), measure_arrays)

@@ -14,6 +14,7 @@ from jaxsim._measures.bures import NBS
 from jaxsim._moments.moments import Contents, Frame, Moments, Products, Totals
 from jaxsim._results import LayerSeries, pytree
 from jaxsim._streaming.state import Spec
+from jaxsim._training.loss import mean_loss
 from jaxsim._training.pooled import Pooling
 from jaxsim._types import Scalar
 
@@ -30,6 +31,15 @@ class Options:
     decay: float
     refresh: int
     drop_outliers: bool
+    repel: bool
+
+    def loss(self, scores: Float[Array, " pairs"], weights: Float[Array, " pairs"]) -> Scalar:
+        """Return the loss that follows from the pairs' scores."""
+        measure = self.pooling.measure
+        alignment = mean_loss(scores, measure, weights)
+        if not self.repel:
+            return alignment
+        return -alignment if measure.is_distance else 1 - alignment
 
     @property
     def pairs_checksum(self) -> int:
@@ -125,7 +135,8 @@ class RunningState:
         values: The score of each pair.
         pooled: The running means, spreads and second moments of the layers. A layer's spread is the square root of its
             total variance. Its flag `finite` is false if the last batch was far from these moments in that layer.
-        first_spreads: Each layer's spread after the first five steps, or when it first was not constant.
+        first_spreads: Each layer's spread after the first five steps, or when it first was not constant. With `repel`
+            it is always the latter.
         polar_factors: For NBS and its distances, the polar factor of each pair's cross-covariance at the last refresh.
             Otherwise None.
         slopes: For the other built-in measures that need a solver or whiten a layer, the loss's derivative for each

@@ -1,6 +1,5 @@
 """One step of a running loss: it pools the batch with the past, and gives the batch its gradient."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,9 +17,9 @@ from jaxsim._linalg.basics import safe_divide, safe_sqrt
 from jaxsim._linalg.polar import plain_polar
 from jaxsim._measures.base import Summary, Sums
 from jaxsim._moments.merging import merge, normalised, term
-from jaxsim._moments.moments import Contents, Moments, Products, Totals
+from jaxsim._moments.moments import Moments, Products, Totals
 from jaxsim._placement import replicated, unsharded
-from jaxsim._training.loss import mean_loss
+from jaxsim._training.drift import growth_since, pull_to_first_size, without_drift
 from jaxsim._training.outliers import layers_in_use
 from jaxsim._training.pooled import Pooling, scores_and_slopes, surrogate, with_derivative_of
 from jaxsim._training.running_state import VERSION, Pooled, RunningState
@@ -31,10 +30,6 @@ T = TypeVar("T")
 
 _FIRST_STEPS = 5  # Each of the first steps changes the moments so much that the solver runs for it.
 _LEAST_SHARE = 2.0**-40  # This floor keeps the count of rows finite after a batch of next to no weight.
-# A layer that is within a factor of 1.5 of its first size gets the score's own gradient. From a factor of 2 on, it gets
-# none of the part that would take it further away.
-_FREE_GROWTH = math.log(1.5)
-_HELD_GROWTH = math.log(2)
 
 
 @partial(jax.jit, static_argnums=5)
@@ -59,7 +54,8 @@ def running_step(
     ) -> tuple[Scalar, RunningState]:
         state = replicated(state)
         past, was_usual = state.pooled.restored(contents)
-        own_totals = normalised(incoming).totals
+        batch = normalised(incoming)
+        own_totals = batch.totals
         finite = own_totals.finite & (own_totals.scales < jnp.inf)  # A spread can overflow where no entry does.
         finite_pairs = finite[np.array(contents.numbered_pairs)].all(axis=1)
         is_usable_state = (state.version <= VERSION) & (state.pairs_checksum == state.options.pairs_checksum)
@@ -77,12 +73,14 @@ def running_step(
         state, slopes = _scored(replace(state, pooled=Pooled.of(pooled, is_usual)), pooled, batch_counts, hardware)
 
         if "scale" in pooling.measure.invariances:
-            growth = jnp.where(state.first_spreads > 0, safe_divide(pooled.totals.scales, state.first_spreads), 1)
-            slopes = _without_drift(contents, slopes, term(incoming.weighted(rate), pooled.totals), jnp.log(growth))
+            growth = growth_since(state.first_spreads, pooled.totals.scales)
+            slopes = without_drift(contents, slopes, term(incoming.weighted(rate), pooled.totals), jnp.log(growth))
         # A batch of the usual weight gets the gradient that it would have as the whole data.
         local = local.weighted(jnp.where(batch_counts, group_size, 0))
         own = surrogate(local, pooled.totals, slopes.dot, slopes.dot(pooled.products))
-        value = jnp.where(is_valid, mean_loss(state.values, pooling.measure, state.weights), jnp.nan)
+        if state.options.repel:
+            own = own + pull_to_first_size(local, batch, state.first_spreads, state.weights)
+        value = jnp.where(is_valid, state.options.loss(state.values, state.weights), jnp.nan)
         return with_derivative_of(value, own), replicated(state)
 
     return unsharded(body, lax.stop_gradient(state), local, incoming, census)
@@ -148,7 +146,7 @@ def _scored(
     layer_is_new = batch_counts & ((state.steps <= _FIRST_STEPS) | starts_to_vary)
     is_due = layer_is_new.any() | (batch_counts & (state.steps % options.refresh == 0))
 
-    loss_of = partial(mean_loss, measure=pooling.measure, weights=state.weights)
+    loss_of = partial(options.loss, weights=state.weights)
     exact = partial(scores_and_slopes, partial(pooling.scores, state.measure_arrays, hardware), loss_of)
 
     def polar_factors_of(moments: Moments) -> tuple[Array, ...]:
@@ -164,7 +162,9 @@ def _scored(
     else:
         scores, slopes = exact(pooled)
     values = jnp.where(batch_counts, scores, state.values)
-    return replace(state, values=values, first_spreads=jnp.where(layer_is_new, spreads, state.first_spreads)), slopes
+    # A repelled layer moves so fast that its moments often start afresh, and its size would creep with each new start.
+    takes_new_size = batch_counts & starts_to_vary if options.repel else layer_is_new
+    return replace(state, values=values, first_spreads=jnp.where(takes_new_size, spreads, state.first_spreads)), slopes
 
 
 def _refreshed(is_due: Bool[Array, ""], solve: Callable[[Moments], T], pooled: Moments, last: Any) -> T:
@@ -192,36 +192,3 @@ def _bures_scores(pooling: Pooling, polar_factors: tuple[Array, ...], pooled: Mo
     sums = Sums.of_pairs(nuclear_norms, layers, pooling.contents.numbered_pairs, totals.rows)
     cores = safe_divide(nuclear_norms, safe_sqrt(sums.x.trace * sums.y.trace))
     return pooling.measure.score(sums._replace(core=cores), pooling.undefined)
-
-
-def _without_drift(
-    contents: Contents, slopes: Products, batch_term: Products, log_growth: Float[Array, " layers"]
-) -> Products:
-    """Return slopes for a batch such that a step takes no layer further from its first size.
-
-    The score cannot see a layer's size, so nothing would bring it back. But slopes that were fitted to past rows suit
-    new ones less well, which shrinks the layer, and an optimiser's noise makes it grow. So the part of the gradient
-    that only scales the batch is dropped, where it leads further away.
-
-    Args:
-        contents: The layers and their pairs.
-        slopes: The loss's own slopes.
-        batch_term: The batch's term in the running moments.
-        log_growth: For each layer, the logarithm of its spread divided by its first spread.
-    """
-    dots = slopes.dots(batch_term)
-    covariance_dots = jnp.stack([jnp.zeros_like(dots.traces[0]) if dot is None else dot for dot in dots.covariances])
-    cross_dots = jnp.stack(dots.crosses)
-
-    # This is the derivative of ⟨slopes, batch_term⟩ for a factor on each layer. A layer's trace and covariance are
-    # quadratic in that factor, and each of its cross-covariances is linear in it.
-    x_numbers, y_numbers = np.array(contents.numbered_pairs).T
-    along_scale = 2 * (dots.traces + covariance_dots)
-    along_scale = along_scale.at[x_numbers].add(cross_dots)
-    along_scale = along_scale.at[y_numbers].add(cross_dots)
-
-    dropped_share = jnp.clip((jnp.abs(log_growth) - _FREE_GROWTH) / (_HELD_GROWTH - _FREE_GROWTH), 0, 1)
-    leads_away = along_scale * log_growth < 0  # A step goes against the gradient.
-    dropped_share = jnp.where(leads_away, dropped_share, 0)
-    # The gradient of a trace only scales its layer, so a change of the trace's slope cancels that part alone.
-    return slopes._replace(traces=slopes.traces - dropped_share * safe_divide(along_scale, 2 * batch_term.traces))

@@ -36,6 +36,13 @@ def test_signatures(release):
     for name in now:
         if name.startswith("objectives."):  # Without `reduce`, a loss flattens, or refuses as CHANGELOG.md says.
             now[name]["parameters"] = [p.replace("reduce=None", "reduce='flatten'") for p in now[name]["parameters"]]
+    # Without `repel`, these two stand for the same numbers, which tests/training/test_repel.py checks.
+    numbers = {
+        "KEYWORD_ONLY decay=None": "KEYWORD_ONLY decay=0.99",
+        "KEYWORD_ONLY refresh=None": "KEYWORD_ONLY refresh=20",
+    }
+    running_init = now["objectives.running_init"]
+    running_init["parameters"] = [numbers.get(p, p) for p in running_init["parameters"]]
     for name, then in stored(release, "signatures").items():
         without_defaults = {p: p.partition("=")[0] for p in now[name]["parameters"]}
         parameters = [bare if bare in then["parameters"] else p for p, bare in without_defaults.items()]
