@@ -20,8 +20,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # These have no examples, and need PyTorch or h5py.
 collect_ignore = [
-    "jaxsim/_torch/loss.py",
-    "jaxsim/_torch/group.py",
+    "jaxsim/_torch",
+    "jaxsim/torch.py",
     "jaxsim/_io/hdf5.py",
     "tests/torch_bridge/two_ranks.py",
 ]

@@ -490,8 +490,9 @@ def for_torch(loss: Callable[..., Any], *, has_aux: bool = False, group: "Proces
     there; from any other device they go through the CPU. The loss has first derivatives only. Options pass through:
     `for_torch(alignment_loss)(students, teachers, mask=attention_mask, reduce="tokens").backward()`.
 
-    The step is compiled once for each shape, so pad batches to a few lengths. A function that `jax.jit` cannot trace,
-    or that takes a NumPy array or reads an object that may change, runs uncompiled, a few milliseconds slower.
+    The losses of this module are compiled, and their batches are padded to a few sizes, so any lengths will do. Your
+    own function runs as it is, and so sees every change to what it reads. Put `jax.jit` around it for speed. Either way
+    it compiles for each new shape, so pad its batches yourself.
 
     Args:
         loss: Any JAX function that returns a scalar.
@@ -516,9 +517,6 @@ def for_torch(loss: Callable[..., Any], *, has_aux: bool = False, group: "Proces
     with requires_extra("torch"):
         import torch  # noqa: F401
 
-    from jaxsim._torch.group import GroupLoss
     from jaxsim._torch.loss import TorchLoss
 
-    if group is None:
-        return TorchLoss(loss, has_aux)
-    return GroupLoss(loss, has_aux, group)
+    return TorchLoss(loss, has_aux, group)

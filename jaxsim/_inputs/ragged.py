@@ -37,10 +37,10 @@ def padded(inputs: Inputs) -> Inputs:
 
     rows, length = mask.shape
     entries = sum(x.size for side in stacks for x in side)
-    padded_rows = _round_up(rows, entries)
+    padded_rows = round_up(rows, entries)
     padded_length = 1
     if length > 1:
-        padded_length = _round_up(length, entries * padded_rows // rows)
+        padded_length = round_up(length, entries * padded_rows // rows)
 
     def pad_stack(x: Any) -> Any:
         layers, _, positions, features = x.shape
@@ -89,7 +89,7 @@ def _pad(x: Any, shape: tuple[int, ...]) -> Any:
     return xp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)])
 
 
-def _round_up(size: int, entries: int) -> int:
+def round_up(size: int, entries: int) -> int:
     """Return the padded size for an axis of length `size`, in a batch that holds `entries` numbers.
 
     The sizes are the powers of two, with one more between them above 1,024: ..., 512, 1024, 1536, 2048, 3072, ...

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,18 +11,18 @@ import torch.distributed as distributed
 
 from jaxsim._inputs.leaves import common_device, to_jax
 from jaxsim._moments.moments import Moments
-from jaxsim._torch.loss import TorchLoss, with_checked_mask
+from jaxsim._torch.autograd import Bridge
+from jaxsim._torch.step import Step, is_jitted
 from jaxsim._training.ranks import first_pass, second_pass, term_of_rank
 
 
-class GroupLoss(torch.nn.Module):
-    """The module that `objectives.for_torch` returns when it is given a group.
+class GroupBridge:
+    """Calls a loss with the tensors of all ranks of a group.
 
     It runs the loss in the passes that `_training/ranks.py` describes, and makes the exchanges between them.
     """
 
-    def __init__(self, loss: Callable[..., Any], has_aux: bool, group: Any) -> None:
-        super().__init__()
+    def __init__(self, loss: Callable[..., Any], has_aux: bool, is_pure: bool, group: Any) -> None:
         if not isinstance(group, distributed.ProcessGroup):
             raise TypeError(
                 "group must be a process group that this rank is in, such as torch.distributed.group.WORLD after "
@@ -30,17 +30,14 @@ class GroupLoss(torch.nn.Module):
             )
         # PyTorch cannot copy or save a group, and takes None for that of all ranks.
         self.group = None if group is distributed.group.WORLD else group
-        self.loss = loss
-        self.has_aux = has_aux
         self.size = distributed.get_world_size(group)
-        self.first_pass = TorchLoss(partial(first_pass, loss, self.size), has_aux=True)
-        self.second_pass = TorchLoss(partial(second_pass, loss, self.size), has_aux=has_aux)
-        update_wrapper(self, loss, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+        if is_jitted(loss):
+            loss = loss.__wrapped__  # pyright: ignore[reportFunctionMemberAccess]  # Each pass is compiled in its place.
+        self.first_pass = Bridge(Step(partial(first_pass, loss, self.size), has_aux=True, is_pure=is_pure))
+        self.second_pass = Bridge(Step(partial(second_pass, loss, self.size), has_aux=has_aux, is_pure=is_pure))
 
-    @torch.compiler.disable  # PyTorch's compiler cannot trace JAX.
-    def forward(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the loss of all ranks' rows as a tensor, and with `has_aux` its other results too."""
-        kwargs = with_checked_mask(self.loss, kwargs)
         with torch.no_grad():
             _, records = self.first_pass(None, *args, **kwargs)
             censuses = [self._summed_over_ranks(census) for census in records.censuses]

@@ -145,8 +145,8 @@ def pooled_over_group(local: Moments) -> Moments:
 def _require_direct_call(current: _Pass) -> None:
     if get_opaque_trace_state() != current.trace:
         raise ValueError(
-            "With a group, the function must call each loss directly, and not inside jit, vmap or scan. for_torch "
-            "compiles it anyway."
+            "With a group, the function must call each loss directly, and not inside jit, vmap or scan. To compile "
+            "it, put jax.jit around the whole function that for_torch is given."
         )
 
 

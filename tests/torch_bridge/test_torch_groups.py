@@ -3,13 +3,12 @@
 import io
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from data import close, related, relative
+from data import close, compilations, related, relative
 from pretrained import BERT, states
 
 from benchmarks import reference
@@ -19,20 +18,6 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.models
 
 X, Y = related(40, (5, 6))
-
-
-def compilations(call):
-    events = []
-
-    def listen(event, *_, **__):
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        call()
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    return events.count("/jax/core/compile/backend_compile_duration")
 
 
 @pytest.mark.parametrize("as_argument", [False, True])
@@ -48,7 +33,9 @@ def test_shares_accumulate_and_a_new_whole_compiles_nothing(as_argument):
         assert relative(student.grad, -reference.cka_gradient(x, Y)) < 1e-5
 
     step(X)
-    assert compilations(partial(step, X**2)) == 0
+    with compilations() as programs:
+        step(X**2)
+    assert not programs
 
 
 def test_a_running_state_goes_through_steps_and_a_checkpoint():
@@ -62,7 +49,9 @@ def test_a_running_state_goes_through_steps_and_a_checkpoint():
     value.backward()
     close([value.item(), 1 - state.scores["0"].item()], 1 - reference.nbs(X, Y))
     assert relative(student.grad[20:], -2 * reference.nbs_gradient(X, Y)[20:]) < 1e-5
-    assert compilations(lambda: running(state, [student[20:]], [teacher[20:]])) == 0
+    with compilations() as programs:
+        running(state, [student[20:]], [teacher[20:]])
+    assert not programs
 
 
 @pytest.mark.timeout(600)

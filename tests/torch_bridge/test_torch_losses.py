@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from data import close, related, relative
 
@@ -110,11 +111,12 @@ def test_scores_come_back_as_tensors():
 def test_later_steps_are_not_traced(monkeypatch):
     traces, original = [], training_loss._batch_scores
     monkeypatch.setattr(training_loss, "_batch_scores", lambda *a, **k: traces.append(1) or original(*a, **k))
-    for f in (objectives.cka_loss, lambda x, y: objectives.alignment_loss([jnp.tanh(x)], [y], weights=[STRENGTH])):
+    own = jax.jit(lambda x, y: objectives.alignment_loss([jnp.tanh(x)], [y], weights=[STRENGTH]))
+    for f in (objectives.cka_loss, own):
         loss = objectives.for_torch(f)
         for _ in range(3):
             loss(torch.tensor(X, requires_grad=True), torch.tensor(Y)).backward()
-    assert len(traces) == 4  # Before it is compiled, each loss gets one look at the values of its first batch.
+    assert len(traces) == 3  # Before it is compiled, the built-in loss gets one look at the values of its first batch.
 
 
 def test_a_function_that_cannot_be_jitted():
@@ -130,6 +132,8 @@ def test_a_function_that_cannot_be_jitted():
 def test_what_a_function_reads_may_change_between_steps(monkeypatch):
     strength, settings, table, array = 1.0, SimpleNamespace(strength=1.0), {"strength": 1.0}, np.ones(())
     readers = [lambda: strength, lambda: STRENGTH, lambda: settings.strength, lambda: table["strength"], lambda: array]
+    schedule = optax.join_schedules([lambda step: table["strength"]], [])
+    readers += [lambda: schedule(0), lambda: globals()["STRENGTH"]]
     losses = [objectives.for_torch(lambda x, y, read=read: read() * objectives.cka_loss(x, y)) for read in readers]
     losses.append(objectives.for_torch(wraps(objectives.cka_loss)(lambda x, y: strength * objectives.cka_loss(x, y))))
     tensors = torch.tensor(X, requires_grad=True), torch.tensor(Y)

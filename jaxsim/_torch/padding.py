@@ -1,0 +1,200 @@
+"""Pads the tensors that a built-in loss is given to a few sizes, so that batches of many lengths share a few programs.
+
+PyTorch does the padding, so it compiles nothing, and autograd undoes it. Importing this file needs PyTorch.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from jaxsim._inputs.leaves import map_leaves
+from jaxsim._inputs.ragged import round_up
+from jaxsim._inputs.rows import Layout, Shape
+from jaxsim._measures.interface import CovarianceMeasure
+from jaxsim._measures.registry import builtin_name
+from jaxsim._training.running_state import RunningState
+from jaxsim._training.whole import WholeBatch
+
+_LAYER_ARGUMENTS = ("student", "teacher", "students", "teachers", "layers")
+
+
+@dataclass
+class Padding:
+    """Pads the calls of one loss. The first batch's sizes are among those to pad to, so a fixed shape costs nothing.
+
+    Attributes:
+        first_shapes: The samples and positions of the first batch, with gradients (True) and without (False).
+    """
+
+    first_shapes: dict[bool, Shape] = field(default_factory=dict)
+
+    def __call__(self, loss: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Return the arguments with masked samples and positions appended.
+
+        Tensors that do not fit each other are left as they are, for the loss to refuse.
+        """
+        call = inspect.signature(loss).bind(*args, **kwargs)
+        arguments = call.arguments
+        batch = _Batch.of(loss, arguments)
+        if batch is None:
+            return args, kwargs
+
+        first_shape: Shape = ()
+        if not isinstance(loss, WholeBatch):  # That is made anew at each step, so its first batch tells nothing.
+            first_shape = self.first_shapes.setdefault(torch.is_grad_enabled(), batch.shape)
+        if batch.shape == first_shape:
+            return args, kwargs
+        arguments.update(batch.padded_to(_padded_shape(batch.shape, first_shape, batch.entries)))
+        return call.args, call.kwargs
+
+
+def _padded_shape(shape: Shape, first_shape: Shape, entries: int) -> Shape:
+    """Round each size up to one of a few, or to that of the first batch if that is nearer."""
+    sizes = []
+    for axis, size in enumerate(shape):
+        rounded = round_up(size, entries)
+        if len(first_shape) == len(shape) and size <= first_shape[axis]:
+            rounded = min(rounded, first_shape[axis])
+        sizes.append(rounded)
+    return tuple(sizes)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The tensors of a call that have an entry for each sample.
+
+    Attributes:
+        sets: The layers, by the names of their arguments.
+        layer_axis: The axis of the layers in a set that is one tensor.
+        shape: The number of samples, and the sizes of the position axes that can be padded.
+        mask: Booleans of that shape.
+        sample_weight: A weight for each sample or each position, or None.
+        entries: The number of entries in all layers.
+    """
+
+    sets: dict[str, Any]
+    layout: Layout
+    layer_axis: int | None
+    shape: Shape
+    mask: torch.Tensor
+    sample_weight: torch.Tensor | None
+    entries: int
+
+    @staticmethod
+    def of(loss: Callable[..., Any], arguments: dict[str, Any]) -> "_Batch | None":
+        """Read the arguments of a call, or return None if it cannot be padded."""
+        if not _is_sure_to_take_padding(arguments):
+            return None
+        layout, layer_axis = _layout_of(loss, arguments)
+        sets = {name: arguments[name] for name in _LAYER_ARGUMENTS if arguments.get(name) is not None}
+        tensors = []
+        map_leaves(tensors.append, sets)
+        if not tensors or not all(isinstance(x, torch.Tensor) and x.ndim > 0 and x.numel() > 0 for x in tensors):
+            return None
+
+        shapes = []
+        for layers in sets.values():
+            _map_layers(lambda x, axes: shapes.append(tuple(x.shape[i] for i in axes)), layers, layout, layer_axis)
+        shape = _common_shape(shapes)
+        if shape is None:
+            return None
+
+        mask = arguments.get("mask")
+        if mask is None:
+            mask = torch.ones(shape, dtype=torch.bool, device=tensors[0].device)
+        mask = _in_shape(mask, shape, layout)
+        weights = arguments.get("sample_weight")
+        if weights is not None:
+            weights = _in_shape(weights, shape, layout)
+            if weights is None:
+                return None
+        if mask is None:
+            return None
+        if mask.ndim < len(shape):
+            mask = mask.reshape(shape[:1] + (1,) * len(shape[1:])).expand(shape)
+        return _Batch(sets, layout, layer_axis, shape, mask, weights, entries=sum(x.numel() for x in tensors))
+
+    def padded_to(self, shape: Shape) -> dict[str, Any]:
+        """Return the padded arguments by name."""
+        pad = partial(_pad, sizes=shape)
+        padded = {name: _map_layers(pad, layers, self.layout, self.layer_axis) for name, layers in self.sets.items()}
+        padded["mask"] = pad(self.mask, range(self.mask.ndim))
+        if self.sample_weight is not None:
+            padded["sample_weight"] = pad(self.sample_weight, range(self.sample_weight.ndim))
+        return padded
+
+
+def _is_sure_to_take_padding(arguments: dict[str, Any]) -> bool:
+    """A user's measure of rows may take no mask, and padded rows may not fit a `memory_limit`."""
+    if arguments.get("memory_limit") is not None:
+        return False
+    measure = arguments.get("measure", "cka")
+    return isinstance(measure, str | CovarianceMeasure) or builtin_name(measure) is not None
+
+
+def _layout_of(loss: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Layout, int | None]:
+    """Return the layout and the `layer_axis` of a call. A loss on pooled moments has them in its state."""
+    if isinstance(loss, WholeBatch):
+        return loss.spec.layout, loss.spec.layer_axis
+    state = arguments.get("state")
+    if isinstance(state, RunningState):
+        return state.options.spec.layout, state.options.spec.layer_axis
+    reduce = "tokens" if arguments.get("per_example") else arguments.get("reduce") or "flatten"
+    return Layout(reduce, arguments.get("feature_axis", -1)), arguments.get("layer_axis")
+
+
+def _map_layers(f: Callable[[Any, list[int]], Any], layers: Any, layout: Layout, layer_axis: int | None) -> Any:
+    """Apply `f(x, axes)` to each tensor of one argument. `axes` are those of its samples and its positions."""
+    is_stack = isinstance(layers, torch.Tensor) and layer_axis is not None
+
+    def apply(x: torch.Tensor) -> Any:
+        axes = list(range(x.ndim))
+        if is_stack and layer_axis is not None:
+            del axes[layer_axis % x.ndim]
+        if layout.reduce == "flatten" or len(axes) < 3:
+            return f(x, axes[:1])
+        del axes[layout.feature_axis % len(axes)]
+        return f(x, axes)
+
+    return map_leaves(apply, layers)
+
+
+def _common_shape(shapes: list[Shape]) -> Shape | None:
+    """Return the samples and positions of the layers, or None if their samples differ.
+
+    A layer may have been pooled already. One mask cannot serve several lengths, so then only the samples are returned.
+    """
+    samples = {shape[:1] for shape in shapes}
+    if len(samples) > 1 or samples == {()}:
+        return None
+    with_positions = {shape for shape in shapes if len(shape) > 1}
+    if len(with_positions) == 1:
+        return with_positions.pop()
+    return samples.pop()
+
+
+def _in_shape(x: Any, shape: Shape, layout: Layout) -> torch.Tensor | None:
+    """Return a mask or weights with an entry for each sample or each position, or None if they are anything else."""
+    if not isinstance(x, torch.Tensor):
+        return None
+    if x.shape in (shape, shape[:1]):
+        return x
+    if layout.reduce == "tokens" and x.shape == (math.prod(shape),):
+        return x.reshape(shape)
+    return None
+
+
+def _pad(x: torch.Tensor, axes: Any, sizes: Shape) -> torch.Tensor:
+    """Append zeros to the `axes` of `x`, up to these sizes. Axes that have no size stay as they are."""
+    missing = [0] * x.ndim
+    for axis, size in zip(axes, sizes, strict=False):
+        missing[axis] = size - x.shape[axis]
+    if not any(missing):
+        return x
+    # `pad` takes the amounts before and after each axis, from the last axis backwards.
+    return torch.nn.functional.pad(x, [amount for after in reversed(missing) for amount in (0, after)])
