@@ -2,7 +2,7 @@
 
 from importlib import metadata as _metadata
 
-from jaxsim import capture, gram, io, measures, objectives, plot, stats, streaming
+from jaxsim import capture, gram, io, measures, objectives, plot, pretrained, stats, streaming
 from jaxsim._analysis.align import align
 from jaxsim._analysis.dimensions import effective_rank, participation_ratio
 from jaxsim._analysis.envelope import Discrepancy, discrepancy, envelope
@@ -20,6 +20,7 @@ from jaxsim._measures.bounds import Envelope
 from jaxsim._outliers import outliers
 from jaxsim._pool import pool
 from jaxsim._results import LayerMatrix, LayerSeries
+from jaxsim._segments import pool_segments
 from jaxsim._warn import JaxsimWarning
 
 try:
@@ -69,6 +70,8 @@ __all__ = [
     "participation_ratio",
     "plot",
     "pool",
+    "pool_segments",
+    "pretrained",
     "probe_accuracy",
     "procrustes_distance",
     "profile",
