@@ -20,10 +20,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # These have no examples, and need PyTorch or h5py.
 collect_ignore = [
+    "jaxsim/_capture/pytorch",
     "jaxsim/_torch",
     "jaxsim/torch.py",
     "jaxsim/_io/hdf5.py",
     "tests/torch_bridge/two_ranks.py",
+    "tests/capture/hooked_ranks.py",
 ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from jaxsim._capture.choice import LayerChoice, ModuleTree
+from jaxsim._capture.choice import LayerChoice, ModuleTree, without_numbers
 from jaxsim._capture.parts import check_parts
 from jaxsim._capture.recorder import Output, Recorder, call_name
 from jaxsim._inputs.names import listed, select
@@ -118,8 +118,15 @@ def _uncalled_modules(
         used = tree.all_ancestors(called) & tree.modules.keys()
         expected = {name for name in used if not tree.is_container(name)}
     else:
-        expected = filtered
+        expected = {*filtered, *(name for name in tree.modules if _is_missed_by_pattern(name, choice, called))}
     return [name for name in tree.modules if name in expected and name not in called]
+
+
+def _is_missed_by_pattern(name: str, choice: LayerChoice, called: Collection[str]) -> bool:
+    """Return whether a pattern matches this module, and one that ran and differs from it only by numbers."""
+    if name in called or not any(fnmatchcase(name, pattern) for pattern in choice.patterns):
+        return False
+    return without_numbers(name) in map(without_numbers, called)
 
 
 def _raise_for_unmatched(pattern: str, outputs: Mapping[str, Output], tree: ModuleTree) -> None:

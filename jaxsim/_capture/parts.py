@@ -42,18 +42,19 @@ def _entries_of(node: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _arrays_in(node: Any) -> Iterator[Any]:
-    """Yield, in order, the arrays in nested containers that have at least one axis."""
-    if _is_packed_sequence(node) or (getattr(node, "ndim", 0) and not is_mapping(node)):
+def arrays_in(node: Any, with_scalars: bool = False) -> Iterator[Any]:
+    """Yield, in order, the arrays in nested containers. Unless `with_scalars` is set, they have at least one axis."""
+    least_axes = 0 if with_scalars else 1
+    if _is_packed_sequence(node) or (getattr(node, "ndim", -1) >= least_axes and not is_mapping(node)):
         yield node
     else:
         for _, entry in _entries_of(node):
-            yield from _arrays_in(entry)
+            yield from arrays_in(entry, with_scalars)
 
 
 def first_array(node: Any) -> Any:
     """Return the first array in nested containers that has at least one axis, or None."""
-    return next(_arrays_in(node), None)
+    return next(arrays_in(node), None)
 
 
 def arrays_in_dict_arguments(args: tuple, kwargs: dict[str, Any]) -> list[Any]:
@@ -64,7 +65,7 @@ def arrays_in_dict_arguments(args: tuple, kwargs: dict[str, Any]) -> list[Any]:
     arrays = []
     for argument in (*args, *kwargs.values()):
         if is_mapping(argument):
-            arrays.extend(_arrays_in(argument))
+            arrays.extend(arrays_in(argument))
     return arrays
 
 
@@ -104,10 +105,10 @@ def _default_part(output: Any, entries: list[tuple[Any, Any]], passed_in: Collec
     def was_passed_in(x: Any) -> bool:
         return is_mapping(output) and any(x is argument for argument in passed_in)
 
-    def rank(x: Any) -> tuple[bool, bool]:
-        return not holds_floats(x), was_passed_in(x)  # False sorts first.
-
-    chosen = min(_arrays_in(output), key=rank, default=None)
+    arrays = list(arrays_in(output))
+    candidates = [x for x in arrays if holds_floats(x)] or arrays
+    candidates = [x for x in candidates if not was_passed_in(x)] or candidates
+    chosen = candidates[0] if candidates else None
     for key, entry in entries:
         if entry is not chosen and not was_passed_in(entry) and _is_second_stream(entry, chosen):
             return Part(chosen, alternative=key)

@@ -1,0 +1,1 @@
+"""How the outputs of a PyTorch model's submodules are recorded. Importing these files needs PyTorch."""
