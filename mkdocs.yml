@@ -31,6 +31,8 @@ nav:
       - meshes.md
       - small-batches.md
       - PyTorch: pytorch.md
+      - trainers.md
+      - regularisers.md
   - Comparing:
       - measures.md
       - reading-a-score.md

@@ -43,13 +43,18 @@ def losses(bench):
         _timed_running(bench, x.astype(jnp.bfloat16), y.astype(jnp.bfloat16), {"data": "synthetic"})
     if importlib.util.find_spec("torch"):
         ((student, teacher),) = peers.tensors(synthetic(64, [32, 48]))
-        loss = objectives.for_torch(objectives.cka_loss)
 
-        def step():
+        def own(x, y):
+            return objectives.cka_loss(jnp.tanh(x), y)
+
+        def step(loss):
             loss(student.requires_grad_(), teacher).backward()
 
-        step()
-        bench.add(work="a for_torch step of the CKA loss, 64 x 32", seconds=seconds([step], 4)[0])
+        losses = {"the CKA loss": objectives.cka_loss, "your own jitted loss": jax.jit(own), "your own loss": own}
+        for title, loss in losses.items():
+            run = partial(step, objectives.for_torch(loss))
+            run()
+            bench.add(work=f"a for_torch step of {title}, 64 x 32", seconds=seconds([run], 4)[0])
 
 
 def _timed(bench, name, x, y, notes, with_errors=True):

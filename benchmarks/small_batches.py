@@ -86,6 +86,15 @@ def from_bert(layers, training, held_out):
     return Data(inputs[first], targets[first], inputs[last], targets[last])
 
 
+def report_repelling(data):
+    print("The spread, the score on held-out rows and the loss, after 6,000 steps of 32 tokens that only repel")
+    for measure in ("nbs", "cka"):
+        for options in ({}, dict(decay=0.99, refresh=20)):
+            score, growth, losses = trained(data, measure, 32, 6000, running=True, repel=True, **options)
+            spreads = f"{growth.min():.2f} to {growth.max():.2f}"
+            print(f"{measure} {options}: {spreads}, score {score:.3f}, loss {losses[-100:].mean():.3f}", flush=True)
+
+
 def main():
     argparse.ArgumentParser(prog="python -m benchmarks.small_batches", description=__doc__).parse_args()
     layers = hidden_states("google-bert/bert-base-uncased", 160)
@@ -101,6 +110,7 @@ def main():
         finite = "all finite" if np.isfinite(losses).all() else "NOT FINITE"
         spreads = f"{growth.min():.2f} to {growth.max():.2f}"
         print(f"{measure}, decay {decay}: {spreads}, score {score:.3f}, {finite}", flush=True)
+    report_repelling(data)
 
 
 if __name__ == "__main__":

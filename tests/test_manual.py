@@ -36,7 +36,11 @@ def marks(page):
     return [pytest.mark.slow]
 
 
-@pytest.mark.parametrize("page", [pytest.param(p, id=p.name, marks=marks(p)) for p in PAGES if examples(p)])
+# tests/torch_bridge/test_trainers.py runs the examples of the page that is left out here.
+PAGES_TO_RUN = [page for page in PAGES if examples(page) and page.name != "trainers.md"]
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks(page)) for page in PAGES_TO_RUN])
 def test_examples(page, tmp_path, monkeypatch, capsys):
     """A comment after a `print` is the line that it must print."""
     monkeypatch.chdir(tmp_path)
@@ -77,6 +81,7 @@ def test_the_site_builds_strictly_with_every_public_name_and_needs_no_network(tm
         inside = getattr(getattr(jaxsim, name), "__all__", None)
         for public in [f"{name}.{member}" for member in inside] if inside else [name]:
             assert f'id="jaxsim.{public}"' in reference, public
+    assert 'id="jaxsim.torch.RunningLoss"' in reference
     assert "<mfrac>" in (tmp_path / "definitions.html").read_text("utf-8")
     for page in tmp_path.rglob("*.html"):
         assert not re.search(r'<(script|link|img)[^>]*="(https?:)?//', page.read_text("utf-8")), page.name
@@ -144,6 +149,15 @@ def test_the_benchmark(tmp_path):
     exact = [row for row in rows if not re.match("precision|accuracy|sketch", row["section"])]
     assert all(row["error"] < 3e-5 for row in exact if row.get("error"))
     assert all(row["gradient_error"] < 5e-4 for row in rows if row["section"] == "losses" and "loss and" in row["work"])
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_regularisers():
+    from benchmarks import regularisers
+
+    run, methods, _ = regularisers.USES["attribute"]
+    plain, penalised = (run(methods()[name], 3.0, seed=0, steps=500) for name in ("nothing", "redundancy_loss, cka"))
+    assert penalised["linear probe"] < plain["linear probe"] - 10 and penalised["task"] > 90
 
 
 @pytest.mark.slow

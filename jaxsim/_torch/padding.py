@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from jaxsim._training.running_state import RunningState
 from jaxsim._training.whole import WholeBatch
 
 _LAYER_ARGUMENTS = ("student", "teacher", "students", "teachers", "layers")
+_signature_of = cache(inspect.signature)
 
 
 @dataclass
@@ -38,18 +39,19 @@ class Padding:
 
         Tensors that do not fit each other are left as they are, for the loss to refuse.
         """
-        call = inspect.signature(loss).bind(*args, **kwargs)
+        is_share = isinstance(loss, WholeBatch)  # That is made anew at each step.
+        signature = inspect.signature(loss) if is_share else _signature_of(loss)
+        call = signature.bind(*args, **kwargs)
         arguments = call.arguments
         batch = _Batch.of(loss, arguments)
         if batch is None:
             return args, kwargs
 
-        first_shape: Shape = ()
-        if not isinstance(loss, WholeBatch):  # That is made anew at each step, so its first batch tells nothing.
-            first_shape = self.first_shapes.setdefault(torch.is_grad_enabled(), batch.shape)
+        first_shape = () if is_share else self.first_shapes.setdefault(torch.is_grad_enabled(), batch.shape)
         if batch.shape == first_shape:
             return args, kwargs
-        arguments.update(batch.padded_to(_padded_shape(batch.shape, first_shape, batch.entries)))
+        entries = sum(x.numel() for x in batch.tensors)
+        arguments.update(batch.padded_to(_padded_shape(batch.shape, first_shape, entries)))
         return call.args, call.kwargs
 
 
@@ -72,18 +74,16 @@ class _Batch:
         sets: The layers, by the names of their arguments.
         layer_axis: The axis of the layers in a set that is one tensor.
         shape: The number of samples, and the sizes of the position axes that can be padded.
-        mask: Booleans of that shape.
-        sample_weight: A weight for each sample or each position, or None.
-        entries: The number of entries in all layers.
+        tensors: All the layers.
+        by_row: The `mask` and the `sample_weight`, where the call has them, for each sample or each position.
     """
 
     sets: dict[str, Any]
     layout: Layout
     layer_axis: int | None
     shape: Shape
-    mask: torch.Tensor
-    sample_weight: torch.Tensor | None
-    entries: int
+    tensors: list[torch.Tensor]
+    by_row: dict[str, torch.Tensor]
 
     @staticmethod
     def of(loss: Callable[..., Any], arguments: dict[str, Any]) -> "_Batch | None":
@@ -104,29 +104,25 @@ class _Batch:
         if shape is None:
             return None
 
-        mask = arguments.get("mask")
-        if mask is None:
-            mask = torch.ones(shape, dtype=torch.bool, device=tensors[0].device)
-        mask = _in_shape(mask, shape, layout)
-        weights = arguments.get("sample_weight")
-        if weights is not None:
-            weights = _in_shape(weights, shape, layout)
-            if weights is None:
-                return None
-        if mask is None:
+        by_row = {}
+        for name in ("mask", "sample_weight"):
+            if arguments.get(name) is not None:
+                by_row[name] = _in_shape(arguments[name], shape, layout)
+        if any(x is None for x in by_row.values()):
             return None
-        if mask.ndim < len(shape):
-            mask = mask.reshape(shape[:1] + (1,) * len(shape[1:])).expand(shape)
-        return _Batch(sets, layout, layer_axis, shape, mask, weights, entries=sum(x.numel() for x in tensors))
+        return _Batch(sets, layout, layer_axis, shape, tensors, by_row)
 
     def padded_to(self, shape: Shape) -> dict[str, Any]:
-        """Return the padded arguments by name."""
+        """Return the padded arguments by name. They always have a mask, so that they need only one program."""
+        mask = self.by_row.get("mask")
+        if mask is None:
+            mask = torch.ones(self.shape, dtype=torch.bool, device=self.tensors[0].device)
+        missing_axes = (1,) * (len(self.shape) - mask.ndim)
+        by_row = self.by_row | {"mask": mask.reshape(mask.shape + missing_axes).expand(self.shape)}
+
         pad = partial(_pad, sizes=shape)
         padded = {name: _map_layers(pad, layers, self.layout, self.layer_axis) for name, layers in self.sets.items()}
-        padded["mask"] = pad(self.mask, range(self.mask.ndim))
-        if self.sample_weight is not None:
-            padded["sample_weight"] = pad(self.sample_weight, range(self.sample_weight.ndim))
-        return padded
+        return padded | {name: pad(x, range(x.ndim)) for name, x in by_row.items()}
 
 
 def _is_sure_to_take_padding(arguments: dict[str, Any]) -> bool:

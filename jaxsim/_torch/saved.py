@@ -19,6 +19,10 @@ from jaxsim._inputs.rows import Shape
 from jaxsim._training.running import running_init
 from jaxsim._training.running_state import VERSION, RunningState
 
+# The header is filled up to a multiple of this, so that the state's size does not depend on the first batch's. A loader
+# that fills tensors in place needs that.
+_HEADER_BLOCK = 2**16
+
 Outline = list[Any]
 """For the students and then the teachers: each layer's shape by its name, or the shape of their stack."""
 
@@ -59,6 +63,7 @@ class Saved(NamedTuple):
         header = json.dumps(
             dict(version=VERSION, outline=self.outline, first_shape=self.first_shape, options=self.options)
         )
+        header += " " * (-len(header) % _HEADER_BLOCK)
         return _as_tensor(safetensors.torch.save(self.arrays | {"header": _as_tensor(header.encode())}))
 
     @staticmethod

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.leaves import is_jaxsim_pytree, map_leaves
+from jaxsim._measures.interface import Measure
 from jaxsim._measures.registry import builtin_name
 
 # A loss that needs more programs has an option that changes at every step, and would do nothing but compile.
@@ -117,7 +118,7 @@ def _frozen(x: Any) -> Hashable:
         return type(x), *map(_frozen, x)
     if isinstance(x, Mapping):
         return type(x), _frozen(list(x.items()))
-    if is_jaxsim_pytree(x):
+    if is_jaxsim_pytree(x) and not isinstance(x, Measure):
         leaves, structure = jax.tree.flatten(x)
         return structure, _frozen(leaves)
     if callable(x) and builtin_name(x) is not None:

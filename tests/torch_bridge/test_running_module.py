@@ -76,6 +76,19 @@ def test_a_restored_or_cast_module_goes_on_exactly(started):
         torch.testing.assert_close(step(model, np.s_[14:]), expected, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_loads_into_a_module_that_has_seen_a_batch(started, tmp_path):
+    from torch.distributed import checkpoint
+
+    checkpoint.save(started.state_dict(), checkpoint_id=tmp_path)
+    model = holder()
+    step(model, np.s_[:3])
+    tensors = model.state_dict()
+    checkpoint.load(tensors, checkpoint_id=tmp_path)
+    model.load_state_dict(tensors)
+    assert torch.equal(saved(model), saved(started))
+
+
 def test_an_unstarted_state_can_be_loaded_too(started):
     model = copy.deepcopy(started)
     model.load_state_dict(through_safetensors(holder()).state_dict())

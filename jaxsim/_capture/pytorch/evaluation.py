@@ -8,11 +8,11 @@ import torch
 from jaxsim._capture.choice import LayerSelector
 from jaxsim._capture.parts import OutputPart
 from jaxsim._capture.pytorch.listener import Listener
-from jaxsim._capture.pytorch.modules import module_of, varies_in_train_mode, with_spare_buffers
+from jaxsim._capture.pytorch.modules import module_of, uncompiled, varies_in_train_mode, with_spare_buffers
 from jaxsim._capture.suspects import warn_of_train_mode
 
 
-@torch.compiler.disable  # The caller may be a compiled training step, inside which the stance cannot be set.
+@uncompiled  # The caller may be a compiled training step, inside which the stance cannot be set.
 def output_and_layers(
     model: Any, args: tuple, kwargs: dict[str, Any], layers: LayerSelector, output_part: OutputPart
 ) -> tuple[Any, OrderedDict[str, Any]]:

@@ -1,12 +1,14 @@
 """The names of a model's submodules, and what their classes and attributes tell."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 
 from jaxsim._capture.choice import LayerChoice, ModuleTree, module_and_call
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # `torch.compile`, `checkpoint_wrapper` and the first FSDP each add such a part to the paths of what they wrap.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -105,3 +107,8 @@ def with_spare_buffers(model: torch.nn.Module) -> Iterator[None]:
                     cleanup.callback(setattr, module, name, buffer)
                     setattr(module, name, buffer.clone())
         yield
+
+
+def uncompiled(function: F) -> F:
+    """Keep PyTorch's compiler from tracing a function, wherever it is called from."""
+    return cast(F, torch.compiler.disable(function))

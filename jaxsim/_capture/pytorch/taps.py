@@ -15,6 +15,7 @@ from torch._dynamo import config as compiler_config
 from torch.nn.utils.rnn import PackedSequence
 
 from jaxsim._capture.parts import OutputPart, Part, arrays_in_dict_arguments, choose_part, first_array
+from jaxsim._capture.pytorch.modules import uncompiled
 
 _hooked_modules: list[torch.nn.Module] = []
 
@@ -77,7 +78,7 @@ class Log:
         self.is_running = False
         return calls[::-1]
 
-    @torch.compiler.disable
+    @uncompiled
     def pass_on(self, call: Call) -> None:
         on_stray_call = self._on_stray_call()
         if on_stray_call is not None:

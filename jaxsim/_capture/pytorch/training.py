@@ -10,7 +10,7 @@ import torch
 from jaxsim._capture.parts import arrays_in
 from jaxsim._capture.pytorch import distributed
 from jaxsim._capture.pytorch.listener import Listener
-from jaxsim._capture.pytorch.modules import is_trainable
+from jaxsim._capture.pytorch.modules import is_trainable, uncompiled
 from jaxsim._capture.pytorch.taps import attach_in_backward
 from jaxsim._inputs.names import listed
 from jaxsim._warn import warn
@@ -23,12 +23,12 @@ def layers_of_each_call(listener: Listener) -> Iterator[OrderedDict[str, Any]]:
     wrapper_at_entry = distributed.running_wrapper()
 
     # A copy of the model has these hooks too, so both check which module they are called for.
-    @torch.compiler.disable
+    @uncompiled
     def before_model(module: Any, args: tuple, kwargs: dict) -> None:
         if module is root:
             listener.start(args, kwargs)
 
-    @torch.compiler.disable
+    @uncompiled
     def after_model(module: Any, args: tuple, output: Any) -> None:
         if module is root:
             listener.finish(output)
