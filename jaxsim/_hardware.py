@@ -1,7 +1,9 @@
-"""All that the library knows of a device, as one value. No other module asks which backend runs."""
+"""All that the library knows of a device, as one value. Kernels that differ by platform choose for themselves."""
 
+import math
 import os
 import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -126,13 +128,13 @@ def _of_device(device: Any, fast_products: bool) -> Hardware:
 
 
 def _has_fast_products(device: Any) -> bool:
-    """Return whether the device is a TPU, or an NVIDIA card from Ampere (compute capability 8) on that is no GeForce.
+    """Return whether the device is a TPU, or an NVIDIA card from Ampere (compute capability 8) on at full rate.
 
-    A GeForce card's tensor cores run at half rate with float32 sums, so three passes are slower than float32.
+    The tensor cores of a GeForce card or an L40 have half the rate, so three passes are slower than float32.
     """
     compute_capability = getattr(device, "compute_capability", "")
     is_ampere_or_later = bool(re.fullmatch(r"([89]|\d\d)\.\d+", compute_capability))
-    return device.platform == "tpu" or (is_ampere_or_later and "GeForce" not in device.device_kind)
+    return device.platform == "tpu" or (is_ampere_or_later and not re.search(r"GeForce|\bL40\b", device.device_kind))
 
 
 def _capacity_and_ceiling(device: Any) -> tuple[int, int]:
@@ -147,10 +149,21 @@ def _capacity_and_ceiling(device: Any) -> tuple[int, int]:
     ceiling = capacity
     if "bytes_limit" in stats and jax.process_count() == 1:
         free = stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+        unused_pool = stats.get("pool_bytes", 0) - stats.get("bytes_in_use", 0)
+        free = min(free, max(unused_pool, 0) + _left_by_pytorch(device))
         # The ceiling falls in halves, since each of its values compiles its own programs.
         while ceiling > max(free, 2 * _MIN_BUDGET):
             ceiling //= 2
     return capacity, ceiling
+
+
+def _left_by_pytorch(device: Any) -> float:
+    """Return the bytes of a card that nobody holds, if PyTorch runs there too. JAX counts only its own."""
+    torch = sys.modules.get("torch")
+    if torch is None or device.platform != "gpu" or not torch.cuda.is_initialized():
+        return math.inf
+    free, _ = torch.cuda.mem_get_info(device.local_hardware_id)
+    return free
 
 
 def hardware_of(arrays: Iterable[Any]) -> Hardware:
@@ -184,6 +197,17 @@ def can_call_back() -> bool:
     """
     platforms = cast(Any, jax.config).jax_platforms
     return not platforms or "cpu" in platforms
+
+
+def share_with_pytorch(number: int) -> None:
+    """Keep JAX from taking most of this card's memory, and under torchrun from starting on the other ranks' cards.
+
+    What the user has set stays. Once JAX has started, neither setting has any effect.
+    """
+    if not ("XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ or "XLA_CLIENT_MEM_FRACTION" in os.environ):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "LOCAL_RANK" in os.environ and jax.config.read("jax_cuda_visible_devices") == "all":
+        jax.config.update("jax_cuda_visible_devices", str(number))
 
 
 def has_gpu(number: int) -> bool:

@@ -85,16 +85,18 @@ def init(
         raise ValueError(f"estimator must be 'exact' or 'minibatch', but is {estimator!r}.")
     sets = layer_sets(layer_axis, allow_empty=True, a=a, b=b)
     sets, _, _ = never_empty(sets, None, None, feature_axis)
+    given = sets
     pair_indices = None
     if pairs is not None:
         sets, pair_indices = only_paired(sets, chosen_pairs(sets, pairs))
     inputs = checked_inputs(sets, None, reduce, feature_axis)
-    spec = Spec.of(estimator, sets, inputs.layout, layer_axis, pair_indices)
+    spec = Spec.of(estimator, sets, inputs.layout, layer_axis, pair_indices, given)
 
     widest = max(max(widths) for widths in spec.widths)
     what = f"The {estimator} state of layers up to {widest:,} wide"
     remedy = "Use estimator='minibatch', choose fewer pairs, pool or drop the widest layers, or raise memory_limit."
     require_memory(spec.bytes(inputs.dtype), allowed_bytes(check_limit(memory_limit)), what, remedy)
+    State.register_with_flax()
     return _empty(spec, inputs.dtype)
 
 

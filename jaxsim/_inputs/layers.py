@@ -84,6 +84,13 @@ class Layers:
         return replace(self, names=tuple(self.names[i] for i in indices), arrays=arrays)
 
 
+def list_length(names: Sequence[str]) -> int | None:
+    """Return the number of these names if they are the places in a list or a stack, and otherwise None."""
+    if tuple(names) == tuple(map(str, range(len(names)))):
+        return len(names)
+    return None
+
+
 def one_layer(x: Any, name: str, *, allow_empty: bool = False) -> Layers:
     """Return the argument `x` as a set of one layer, which messages call `name`."""
     array = as_activations(x, name, allow_empty=allow_empty)
@@ -286,6 +293,6 @@ def container_like(layers: Any, names: Sequence[str]) -> Callable[[Sequence[Any]
 
     A plain list or tuple stays one. Anything else becomes an `OrderedDict`, so that it keeps its names.
     """
-    if is_mapping(layers) or names != tuple(map(str, range(len(names)))):
+    if is_mapping(layers) or list_length(names) is None:
         return partial(ordered, names)
     return list if isinstance(layers, list) else tuple

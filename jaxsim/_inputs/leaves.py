@@ -1,6 +1,6 @@
 """Finding the tensors in a call's arguments, and handing them to JAX. This file does not need PyTorch."""
 
-from collections import OrderedDict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -41,16 +41,21 @@ def _requires_grad(node: Any) -> bool:
     return any(is_tensor(x) and x.requires_grad for x in leaves)
 
 
-def map_leaves(f: Callable[[Any], Any], node: Any) -> Any:
+def map_leaves(f: Callable[[Any], Any], node: Any, keep_classes: bool = False) -> Any:
     """Apply `f` to every leaf of nested lists, tuples and mappings, and of this library's pytrees.
 
-    `jax.tree.map` would sort a dict, and so lose the order of its layers.
+    `jax.tree.map` would sort a dict, and so lose the order of its layers. With `keep_classes`, a subclass of `dict`
+    stays one, as a user's function may expect.
     """
     if isinstance(node, Mapping):
-        mapping_class = OrderedDict if isinstance(node, OrderedDict) else dict
-        return mapping_class((key, map_leaves(f, child)) for key, child in node.items())
+        children = {key: map_leaves(f, child, keep_classes) for key, child in node.items()}
+        if keep_classes and isinstance(node, defaultdict):
+            return defaultdict(node.default_factory, children)
+        if keep_classes and isinstance(node, dict | UserDict):
+            return type(node)(children)
+        return OrderedDict(children) if isinstance(node, OrderedDict) else children
     if isinstance(node, list | tuple):
-        children = [map_leaves(f, child) for child in node]
+        children = [map_leaves(f, child, keep_classes) for child in node]
         make_named_tuple = getattr(node, "_make", None)
         if make_named_tuple is not None:
             return make_named_tuple(children)

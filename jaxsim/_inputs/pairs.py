@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxsim._inputs.arrays import AnyArray, is_traced, to_numpy
-from jaxsim._inputs.layers import Layers, warn_if_guessed
+from jaxsim._inputs.layers import Layers, list_length, warn_if_guessed
 from jaxsim._inputs.names import unknown_name
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._warn import warn
@@ -119,6 +119,30 @@ def only_paired(
     """Drop the layers that are in no pair. Return the smaller sets, and the pairs as indices into those."""
     used, pairs = used_layers(len(sets), pairs)
     return [layers.take(indices) for layers, indices in zip(sets, used, strict=True)], pairs
+
+
+def in_order_of_names(
+    sets: list[Layers], pairs: Indices, is_symmetric: bool
+) -> tuple[list[Layers], Indices, np.ndarray]:
+    """Sort named layers, and the pairs, so that the order of a dict does not matter.
+
+    Within one set, the two layers of a pair are sorted too if the measure `is_symmetric`.
+
+    Returns:
+        The sets; the pairs as indices into those; and for each of these pairs, its place among the given ones.
+    """
+    sorted_sets = []
+    for layers in sets:
+        if list_length(layers.names) is None:
+            layers = layers.take(sorted(range(len(layers.names)), key=layers.names.__getitem__))
+        sorted_sets.append(layers)
+    x_names, y_names = x_and_y([layers.names for layers in sets])
+    x_sorted, y_sorted = x_and_y([layers.names for layers in sorted_sets])
+    moved = [(x_sorted.index(x_names[i]), y_sorted.index(y_names[j])) for i, j in pairs]
+    if len(sets) == 1 and is_symmetric:
+        moved = [(min(pair), max(pair)) for pair in moved]
+    order = sorted(range(len(moved)), key=moved.__getitem__)
+    return sorted_sets, tuple(moved[place] for place in order), np.array(order)
 
 
 def used_layers(sets: int, pairs: Sequence[tuple[int, int]]) -> tuple[list[list[int]], tuple[tuple[int, int], ...]]:

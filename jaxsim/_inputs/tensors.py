@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsim._hardware import has_gpu
+from jaxsim._hardware import has_gpu, share_with_pytorch
 from jaxsim._warn import warn
 
 # XLA refuses a GPU buffer whose address is not a multiple of this many bytes, as that of a view at an offset may be.
@@ -44,11 +44,12 @@ def can_stay_on_its_card(x: Any) -> bool:
     """
     if not getattr(x, "is_cuda", False):
         return False
+    share_with_pytorch(x.get_device())
     if has_gpu(x.get_device()):
         return True
     warn(
         f"A tensor is on {x.device}, where JAX does not run, so it is copied through the host. To compute on the GPU, "
-        "install jaxsim with the extra 'cuda'; otherwise pass tensor.cpu()."
+        "install jaxsim with the extra 'cuda13' or 'cuda12', as torch.version.cuda says; otherwise pass tensor.cpu()."
     )
     return False
 

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -93,8 +93,8 @@ class UserMeasure(BaseMeasure):
         instance = self.structure.unflatten([None] * self.structure.num_leaves)
         return dict(instance.constants) if isinstance(instance, FunctionMeasure) else fields_of(instance)
 
-    def with_fingerprint(self, rows: int, widths: tuple[int, int], dtype: np.dtype, has_mask: bool) -> Self:
-        """Trace the user's code for one pair of layers, and return the measure as it behaves now."""
+    def with_fingerprint(self, rows: int, widths: Sequence[tuple[int, int]], dtype: np.dtype, has_mask: bool) -> Self:
+        """Trace the user's code for each pair of `widths`, and return the measure as it behaves now."""
         raise NotImplementedError
 
     def _instance(self, passes_gradient: Bool[Array, ""]) -> Any:
@@ -160,14 +160,13 @@ class UserCovariance(UserMeasure, MomentMeasure):
         covariance = jax.ShapeDtypeStruct((width, width), jnp.result_type(float))
         return _entries(jax.eval_shape(lambda x: self._prepare(x, jnp.bool(True)), covariance))
 
-    def with_fingerprint(self, rows: int, widths: tuple[int, int], dtype: np.dtype, has_mask: bool) -> Self:
+    def with_fingerprint(self, rows: int, widths: Sequence[tuple[int, int]], dtype: np.dtype, has_mask: bool) -> Self:
         def score(measure: UserCovariance, cross: Array, x: Array, y: Array) -> Array:
             varies = jnp.bool(True)
             return measure._compare(cross, measure._prepare(x, varies), measure._prepare(y, varies), varies)
 
-        d, e = widths
-        matrices = [jax.ShapeDtypeStruct(shape, dtype) for shape in ((d, e), (d, d), (e, e))]
-        return replace(self, fingerprint=fingerprint_of(score, self, *matrices))
+        calls = [[jax.ShapeDtypeStruct(shape, dtype) for shape in ((d, e), (d, d), (e, e))] for d, e in widths]
+        return replace(self, fingerprint=fingerprint_of(score, self, calls))
 
     def _prepare(self, covariance: Float[Array, "d d"], varies: Bool[Array, ""]) -> Any:
         with self._running_users_code():
@@ -224,14 +223,14 @@ class UserRows(UserMeasure):
             jax.eval_shape(lambda x: self.prepare(x, None), jax.ShapeDtypeStruct((rows, width), jnp.result_type(float)))
         )
 
-    def with_fingerprint(self, rows: int, widths: tuple[int, int], dtype: np.dtype, has_mask: bool) -> Self:
+    def with_fingerprint(self, rows: int, widths: Sequence[tuple[int, int]], dtype: np.dtype, has_mask: bool) -> Self:
         def score(measure: UserRows, x: Array, y: Array, mask: Array | None) -> Array:
-            with measure.naming_widths(*widths):
+            with measure.naming_widths(x.shape[1], y.shape[1]):
                 return measure.compare(measure.prepare(x, mask), measure.prepare(y, mask), mask, rows)
 
-        layers = [jax.ShapeDtypeStruct((rows, width), dtype) for width in widths]
         mask = jax.ShapeDtypeStruct((rows,), bool) if has_mask else None
-        return replace(self, fingerprint=fingerprint_of(score, self, *layers, mask))
+        calls = [[*(jax.ShapeDtypeStruct((rows, width), dtype) for width in pair), mask] for pair in widths]
+        return replace(self, fingerprint=fingerprint_of(score, self, calls))
 
 
 class UserKernel(UserRows):

@@ -70,7 +70,7 @@ def checked_measure(
         warn_if_blurred(sets, inputs, measure.name)
     if isinstance(measure, UserMeasure):
         rows = _rows_of_a_score(inputs, axis_name, per_example)
-        widths = _first_widths(inputs.widths, pairs)
+        widths = _paired_widths(inputs.widths, pairs)
         measure = measure.with_fingerprint(rows, widths, inputs.dtype, has_mask=adds_mask or inputs.mask is not None)
         _warn_if_a_fit_splits_groups(measure, inputs, groups)
         return measure
@@ -87,7 +87,7 @@ def warn_if_outliers_decide(measure: BaseMeasure, sets: list[Layers], inputs: In
 def ready_for_moments(measure: M, widths: Sequence[Sequence[int]], pairs: Pairs, dtype: np.dtype) -> M:
     """Return the measure ready to run on stored moments, where there are no layers to check."""
     if isinstance(measure, UserMeasure):
-        return measure.with_fingerprint(0, _first_widths(widths, pairs), dtype, has_mask=False)
+        return measure.with_fingerprint(0, _paired_widths(widths, pairs), dtype, has_mask=False)
     return measure
 
 
@@ -169,10 +169,12 @@ def _paired(sides: Described, pairs: Pairs) -> Iterable[tuple[tuple[str, int], t
     return [(x_side[i], y_side[j]) for i, j in pairs]
 
 
-def _first_widths(widths: Sequence[Sequence[int]], pairs: Pairs) -> tuple[int, int]:
+def _paired_widths(widths: Sequence[Sequence[int]], pairs: Pairs) -> list[tuple[int, int]]:
+    """Return the distinct pairs of widths that meet. A user's code may do something else for each."""
     x_widths, y_widths = x_and_y(widths)
-    i, j = pairs[0] if pairs else (0, 0)
-    return x_widths[i], y_widths[j]
+    if not pairs:
+        return list(product(dict.fromkeys(x_widths), dict.fromkeys(y_widths)))
+    return list(dict.fromkeys((x_widths[i], y_widths[j]) for i, j in pairs))
 
 
 def _rows_of_a_score(inputs: Inputs, axis_name: Hashable | None, per_example: bool) -> int:

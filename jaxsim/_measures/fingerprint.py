@@ -23,9 +23,13 @@ class Fingerprint:
     """Whether the program holds a held-out fit without groups."""
 
 
-def fingerprint_of(function: Callable[..., Any], *arguments: Any) -> Fingerprint:
-    """Trace the function, which must be a new one: JAX would reuse the trace of one that it has seen."""
-    program = jax.make_jaxpr(function)(*arguments)
+def fingerprint_of(function: Callable[..., Any], measure: Any, calls: list[list[Any]]) -> Fingerprint:
+    """Trace `function(measure, *arguments)` for the arguments of each call."""
+
+    def all_calls(measure: Any, calls: list[list[Any]]) -> list[Any]:  # JAX would reuse the trace of a known function.
+        return [function(measure, *arguments) for arguments in calls]
+
+    program = jax.make_jaxpr(all_calls)(measure, calls)
     text = str(program)
     # A callback is printed with its address, which is new at each trace.
     digest = hashlib.sha256(re.sub(r" at 0x\w+", "", text).encode())

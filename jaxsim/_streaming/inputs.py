@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.empty import never_empty
-from jaxsim._inputs.layers import Layers, layer_sets
+from jaxsim._inputs.layers import Layers, layer_sets, list_length
 from jaxsim._inputs.rows import Inputs
 from jaxsim._inputs.weights import with_weights, without_zero_weights
 from jaxsim._placement import unsharded
@@ -37,6 +37,12 @@ def checked_batch(spec: Spec, sides: dict[str, Any], mask: Any, sample_weight: A
         raise ValueError("Debiased CKA cannot weigh its rows, so sample_weight needs estimator='exact'.")
 
     sets = layer_sets(spec.layer_axis, allow_empty=True, **sides)
+    for argument, layers, length in zip(sides, sets, spec.list_lengths, strict=False):
+        if length is not None and list_length(layers.names) not in (None, length):
+            raise ValueError(
+                f"{argument} is a list of {len(layers.names)} layers, but the state was made from a list of {length}, "
+                "so other layers may stand in their places. Pass the same list every time, or name them in a dict."
+            )
     sets = [
         _in_state_order(layers, names, allow_others=spec.pairs is not None)
         for layers, names in zip(sets, spec.names, strict=True)

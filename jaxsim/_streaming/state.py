@@ -3,6 +3,7 @@
 A float array with a leading axis of 2 holds a rounded value and its rounding error, whose sum is the value.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxsim._inputs.arrays import is_traced
-from jaxsim._inputs.layers import Layers
+from jaxsim._inputs.layers import Layers, list_length
 from jaxsim._inputs.pairs import PairArray, all_pairs
 from jaxsim._inputs.rows import Layout, x_and_y
 from jaxsim._linalg.basics import add_compensated, power_of_two_above, safe_divide, two_sum
 from jaxsim._moments.merging import merge, weight_unit_for
 from jaxsim._moments.moments import Contents, Frame, Moments, Products, Strip, Totals
 from jaxsim._results import pytree
+from jaxsim._streaming.restoring import Restorable, require_own_dtypes, require_own_widths
 
 _ALL_PAIRS_VERSION = 1
 """The format of a state of all pairs. It is the first format, so that every release opens such a state."""
@@ -41,6 +43,8 @@ class Spec:
         layout: How the axes of a layer become samples and features.
         layer_axis: The axis that holds the layers, for a side that comes as one array.
         pairs: The layers that are compared, by their places in x's side and in y's. None stands for all pairs.
+        list_lengths: With `pairs`, the number of layers that each side was given, if they came as a list or a stack.
+            Such layers are known by their places alone, which hold only in a list of the same length.
     """
 
     estimator: str
@@ -49,6 +53,7 @@ class Spec:
     layout: Layout
     layer_axis: int | None
     pairs: tuple[tuple[int, int], ...] | None = None
+    list_lengths: tuple[int | None, ...] = (None, None)
 
     @staticmethod
     def of(
@@ -57,11 +62,15 @@ class Spec:
         layout: Layout,
         layer_axis: int | None,
         pairs: tuple[tuple[int, int], ...] | None = None,
+        given: Sequence[Layers] = (),
     ) -> "Spec":
-        """Describe a stream whose batches have the names and widths of `sets`."""
+        """Describe a stream whose batches have the names and widths of `sets`, which `pairs` took from the `given`."""
         names = tuple(layers.names for layers in sets)
         widths = tuple(tuple(map(layout.width, layers.shapes)) for layers in sets)
-        return Spec(estimator=estimator, names=names, widths=widths, layout=layout, layer_axis=layer_axis, pairs=pairs)
+        spec = Spec(estimator=estimator, names=names, widths=widths, layout=layout, layer_axis=layer_axis, pairs=pairs)
+        if pairs is None:
+            return spec
+        return replace(spec, list_lengths=tuple(list_length(layers.names) for layers in given))
 
     @property
     def version(self) -> int:
@@ -109,6 +118,10 @@ class Spec:
         """The products that an exact stream holds."""
         return Contents(self.widths, tuple(self.strips), has_covariance=(True,) * sum(self.layer_counts))
 
+    def layers(self, arguments: tuple[str, str]) -> list[tuple[str, int]]:
+        """Return how a message names each layer of both sides, with its width."""
+        return [layer for side in replace(self, pairs=None).described(arguments) for layer in side]
+
     def described(self, arguments: tuple[str, str]) -> list[list[tuple[str, int]]]:
         """Return how a message names each layer that is scored, with its width.
 
@@ -147,7 +160,7 @@ class SideState(NamedTuple):
 
 @pytree("spec")
 @dataclass(frozen=True, repr=False, eq=False)
-class State:
+class State(Restorable):
     """The moments of all the batches that a stream has seen.
 
     Make a state with `init` or `accumulate`. It is a pytree whose arrays keep their shapes from batch to batch, so it
@@ -215,6 +228,9 @@ def checked_format(state: State) -> State:
 
     Under `jit` the version cannot be seen. There such a state is passed on, and its scores are NaN.
     """
+    require_own_dtypes(state)
+    if state.spec.exact:
+        require_own_widths(state.spec.layers(("a", "b")), [own.shape[-1] for side in state.sides for own in side.own])
     if is_traced(state.version):
         return state
     version = int(np.asarray(state.version).max())

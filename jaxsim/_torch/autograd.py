@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import torch
 from torch.autograd import forward_ad
 
-from jaxsim._inputs.leaves import common_device, is_tensor, map_leaves, to_jax
+from jaxsim._inputs.leaves import common_device, is_jaxsim_pytree, is_tensor, map_leaves, to_jax
 from jaxsim._torch.step import Arguments, Slot, Step
 from jaxsim._warn import warn
 
@@ -21,7 +22,7 @@ class Bridge:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the value of the loss as a tensor, and with `has_aux` its other results too."""
-        arguments, arrays = _extract_arrays(args, kwargs)
+        arguments, arrays = _extract_arrays(args, kwargs, keep_classes=not self.step.is_pure)
         if not any(is_tensor(x) for x in arrays):
             raise TypeError(
                 "This loss is for PyTorch tensors, and got none. To train on tensors, give them to it before any other "
@@ -41,7 +42,7 @@ class Bridge:
         return value
 
 
-def _extract_arrays(args: tuple, kwargs: dict[str, Any]) -> tuple[Arguments, list[Any]]:
+def _extract_arrays(args: tuple, kwargs: dict[str, Any], keep_classes: bool) -> tuple[Arguments, list[Any]]:
     """Return the arguments with a `Slot` in place of each tensor or JAX array, and the list of those arrays.
 
     NumPy's arrays stay in the arguments, because they are checked and shifted on the host.
@@ -54,7 +55,7 @@ def _extract_arrays(args: tuple, kwargs: dict[str, Any]) -> tuple[Arguments, lis
         arrays.append(x)
         return Slot(len(arrays) - 1)
 
-    arguments = map_leaves(to_slot, (args, kwargs))
+    arguments = map_leaves(to_slot, (args, kwargs), keep_classes)
     return arguments, arrays
 
 
@@ -71,6 +72,13 @@ class _Call:
     aux_structure: Any = None
     is_differentiated: bool = False
     """Whether any run of this call has computed a gradient."""
+
+    @cached_property
+    def state_indices(self) -> set[int]:
+        """The places among the arrays of those that belong to a state."""
+        args, kwargs = self.arguments
+        states = [x for x in (*args, *kwargs.values()) if is_jaxsim_pytree(x)]
+        return {leaf.index for leaf in jax.tree.leaves(states) if isinstance(leaf, Slot)}
 
     def run(
         self, arrays: Sequence[Any], wanted_argnums: Sequence[int]
@@ -122,9 +130,10 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(call: _Call, argnums: tuple[int, ...], *arrays: Any) -> tuple[torch.Tensor, ...]:
-        # The differentiated tensors come first, so that they decide where JAX computes and where the results go.
-        candidates = [*(arrays[index] for index in argnums), *arrays]
-        tensors = [x for x in candidates if is_tensor(x)]
+        # The first tensor decides where JAX computes and where the results go. That is a differentiated one, or else a
+        # layer. It is never part of a state, which may have been loaded on any device.
+        order = [*argnums, *sorted(range(len(arrays)), key=lambda index: index in call.state_indices)]
+        tensors = [arrays[index] for index in order if is_tensor(arrays[index])]
         jax_device = common_device(tensors)
         output_device = tensors[0].device
 
@@ -138,12 +147,11 @@ class _Loss(torch.autograd.Function):
         (jax_value, jax_aux), jax_gradients = jax.block_until_ready(results)
         call.aux_leaves, call.aux_structure = jax.tree.flatten(jax_aux)
 
-        value = _copy_to_torch(jax_value, output_device)
+        # The user may change the value and the other results in place, so those get memory of their own.
+        value = to_torch(jax_value, output_device, copy=True)
         sentinel = value.new_zeros(())
-        aux_tensors = [_copy_to_torch(leaf, output_device) for leaf in call.aux_leaves if isinstance(leaf, jax.Array)]
-        gradients = []
-        for index, gradient in zip(argnums, jax_gradients, strict=True):
-            gradients.append(torch.from_dlpack(gradient).to(arrays[index].device))
+        aux_tensors = [to_torch(x, output_device, copy=True) for x in call.aux_leaves if isinstance(x, jax.Array)]
+        gradients = [to_torch(x, arrays[index].device) for index, x in zip(argnums, jax_gradients, strict=True)]
         return value, sentinel, *gradients, *aux_tensors
 
     @staticmethod
@@ -204,9 +212,17 @@ class _Loss(torch.autograd.Function):
         return outputs, out_dims
 
 
-def _copy_to_torch(x: jax.Array, device: torch.device) -> torch.Tensor:
-    """Return `x` as a tensor with memory of its own, which the user may change in place."""
-    return torch.from_dlpack(x).to(device, copy=True)
+def to_torch(x: jax.Array, device: torch.device, copy: bool = False) -> torch.Tensor:
+    """Return a finished array as a tensor on `device`. On a CPU, the two share their memory unless `copy` is set.
+
+    On a GPU it is always copied, and the copy is waited for. JAX may use a buffer again as soon as it is released,
+    while PyTorch's work on it could still be queued.
+    """
+    view = torch.from_dlpack(x)
+    tensor = view.to(device, copy=copy or view.is_cuda)
+    if view.is_cuda:
+        torch.cuda.current_stream(view.device).synchronize()
+    return tensor
 
 
 class _NotDifferentiable(torch.autograd.Function):

@@ -11,7 +11,7 @@ import torch.distributed as distributed
 
 from jaxsim._inputs.leaves import common_device, to_jax
 from jaxsim._moments.moments import Moments
-from jaxsim._torch.autograd import Bridge
+from jaxsim._torch.autograd import Bridge, to_torch
 from jaxsim._torch.step import Step, is_jitted
 from jaxsim._training.ranks import first_pass, second_pass, term_of_rank
 
@@ -40,11 +40,22 @@ class GroupBridge:
         """Return the loss of all ranks' rows as a tensor, and with `has_aux` its other results too."""
         with torch.no_grad():
             _, records = self.first_pass(None, *args, **kwargs)
+            self._require_agreement(records.checksum)
             censuses = [self._summed_over_ranks(census) for census in records.censuses]
             if censuses:
                 _, records = self.first_pass(censuses, *args, **kwargs)
             pooled = [self._pool_over_ranks(local) for local in records.moments]
         return self.second_pass(censuses, pooled, *args, **kwargs)
+
+    def _require_agreement(self, checksum: torch.Tensor) -> None:
+        """Raise on every rank unless all pool the same. Otherwise they would hang, or add up unrelated moments."""
+        bounds = torch.stack([checksum, -checksum])
+        distributed.all_reduce(bounds, distributed.ReduceOp.MAX, self.group)
+        if bounds.sum() != 0:
+            raise ValueError(
+                "The ranks disagree about this loss. All must give it layers of the same names and widths, with the "
+                "same pairs, measure and reduce, and a running loss must have them in the same order."
+            )
 
     def _summed_over_ranks(self, tree: Any) -> Any:
         """Return the sum of a pytree of tensors over all ranks, in one exchange."""
@@ -68,7 +79,7 @@ class GroupBridge:
         jax_local = jax.tree.map(as_jax_array, local)
         jax_totals_by_rank = jax.tree.map(as_jax_array, totals_by_rank)
         jax_term = term_of_rank(jax_local, jax_totals_by_rank)
-        term = jax.tree.map(lambda x: torch.from_dlpack(x).to(torch_device), jax.block_until_ready(jax_term))
+        term = jax.tree.map(partial(to_torch, device=torch_device), jax.block_until_ready(jax_term))
         return replace(term, products=self._summed_over_ranks(term.products))
 
 

@@ -108,3 +108,11 @@ class RunningLoss(torch.nn.Module):
         self._outline = saved.outline
         # With the same padding, a resumed run rounds as the unbroken one does.
         self._loss.padding.first_shapes = {} if saved.first_shape is None else {True: saved.first_shape}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`torch.save` cannot write a `RunningState`, so a whole model is saved with the bytes in its place."""
+        return super().__getstate__() | {"_state": self.get_extra_state()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        super().__setstate__(attributes)
+        self.set_extra_state(attributes["_state"])

@@ -16,8 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.leaves import is_jaxsim_pytree, map_leaves
+from jaxsim._measures.adapters import UserMeasure
 from jaxsim._measures.interface import Measure
 from jaxsim._measures.registry import builtin_name
+from jaxsim._training.running_state import RunningState
 
 # A loss that needs more programs has an option that changes at every step, and would do nothing but compile.
 _MAX_PROGRAMS = 8
@@ -87,7 +89,9 @@ class Step:
             all_arrays = list(arrays)
             for index, array in zip(argnums, differentiated_arrays, strict=True):
                 all_arrays[index] = array
-            args, kwargs = map_leaves(lambda x: all_arrays[x.index] if isinstance(x, Slot) else x, arguments)
+            args, kwargs = map_leaves(
+                lambda x: all_arrays[x.index] if isinstance(x, Slot) else x, arguments, keep_classes=True
+            )
             result = self.loss(*args, **kwargs)
 
             is_pair = isinstance(result, tuple | list) and len(result) == 2
@@ -118,6 +122,8 @@ def _frozen(x: Any) -> Hashable:
         return type(x), *map(_frozen, x)
     if isinstance(x, Mapping):
         return type(x), _frozen(list(x.items()))
+    if isinstance(x, RunningState) and isinstance(x.options.pooling.measure, UserMeasure):
+        raise _MayChange
     if is_jaxsim_pytree(x) and not isinstance(x, Measure):
         leaves, structure = jax.tree.flatten(x)
         return structure, _frozen(leaves)

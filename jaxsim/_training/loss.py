@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
@@ -15,7 +16,7 @@ from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.leaves import refuse_detaching
 from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
-from jaxsim._inputs.pairs import Indices
+from jaxsim._inputs.pairs import Indices, in_order_of_names
 from jaxsim._inputs.rows import Inputs
 from jaxsim._inputs.tokens import Tokens
 from jaxsim._inputs.weights import are_valid
@@ -34,6 +35,7 @@ from jaxsim._moments.route import Route, choose_route
 from jaxsim._outliers import can_have_outliers
 from jaxsim._placement import unsharded, without_constant_folding
 from jaxsim._streaming.inputs import batch_inputs
+from jaxsim._streaming.state import Spec
 from jaxsim._training import arguments, ranks
 from jaxsim._training.examples import mean_over_examples
 from jaxsim._training.outliers import layers_in_use, search_all_ranks
@@ -87,7 +89,9 @@ def pair_scores(
         undefined: The score of an undefined pair. By default it is the worst score for aligning the layers.
     """
     if ranks.is_in_a_group():
-        return _pair_scores_in_a_group(sets, pairs or ((0, 0),), measure, batch_options, weights, undefined)
+        sets, pairs, order = in_order_of_names(sets, pairs or ((0, 0),), measure.symmetric)
+        weights = None if weights is None else weights[order]
+        return _pair_scores_in_a_group(sets, pairs, measure, batch_options, weights, undefined)[np.argsort(order)]
 
     per_example = bool(batch_options.per_example)
     memory_limit = batch_options.memory_limit
@@ -229,6 +233,7 @@ def _pair_scores_in_a_group(
     reduce = _reduce(sets, batch_options)
     inputs = batch_inputs(sets, batch_options.mask, batch_options.sample_weight, reduce, batch_options.feature_axis)
     warn_if_mask_holds_weights(batch_options.mask)
+    ranks.note_layout(Spec.of("exact", sets, inputs.layout, None, pairs), measure.name)
     warn_if_saturated(measure, described(sets, inputs), inputs.samples * ranks.group_size())
     if not batch_options.drop_outliers:
         warn_if_outliers_decide(measure, sets, inputs)

@@ -8,6 +8,7 @@ A loss that leaves out outliers must know them before it forms its moments. So i
 The caller adds up those of all ranks, and runs the first pass again with them.
 """
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,9 +17,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxsim._hardware import Hardware
 from jaxsim._inputs.census import Census
@@ -26,6 +28,7 @@ from jaxsim._moments.batch import Batch
 from jaxsim._moments.merging import joint_totals, term
 from jaxsim._moments.moments import Moments, Products, Totals
 from jaxsim._placement import unsharded
+from jaxsim._streaming.state import Spec
 from jaxsim._training.pooled import Pooling, surrogate, with_derivative_of
 
 
@@ -34,6 +37,8 @@ class Records(NamedTuple):
 
     censuses: list[Census]
     moments: list[Moments]
+    checksum: Int[Array, ""]
+    """It stands for the losses' layers, pairs and measures, in which all ranks must agree."""
 
 
 @dataclass
@@ -46,7 +51,9 @@ class _Pass:
     """In the second pass, the moments of all ranks for each loss in turn. In the first pass it is None."""
     censuses: Iterator[Census] | None
     """The census of all ranks for each loss that needs one, in turn. It is None until they have been added up."""
-    records: Records = field(default_factory=lambda: Records([], []))
+    local_censuses: list[Census] = field(default_factory=list)
+    local_moments: list[Moments] = field(default_factory=list)
+    layouts: list[Any] = field(default_factory=list)
     trace: Any = field(default_factory=get_opaque_trace_state)
     """JAX's trace at the start of the pass. What a loss recorded inside a further transformation could not leave it."""
 
@@ -79,11 +86,11 @@ def first_pass(
     current = _Pass(group_size=size, pooled=None, censuses=None if censuses is None else iter(censuses))
     with _during(current):
         loss(*args, **kwargs)
-    if not current.records.moments:
+    if not current.local_moments:
         raise ValueError("for_torch was given a group, but the function calls no loss of jaxsim.objectives itself.")
-    if current.records.censuses:
-        return 0.0, current.records._replace(moments=[])
-    return 0.0, current.records
+    checksum = jnp.int32(zlib.crc32(repr(current.layouts).encode()) // 2)
+    moments = [] if current.local_censuses else current.local_moments
+    return 0.0, Records(current.local_censuses, moments, checksum)
 
 
 def second_pass(
@@ -111,6 +118,13 @@ def group_size() -> int:
     return 1 if current is None else current.group_size
 
 
+def note_layout(spec: Spec, measure_name: str) -> None:
+    """Record what a loss in a group pools, so that the ranks can check that they pool the same."""
+    current = _current_pass.get()
+    if current is not None:
+        current.layouts.append((spec.names, spec.widths, spec.pairs, spec.layout, measure_name))
+
+
 def census_of_group(take_local: Callable[[], Census]) -> Census | None:
     """Return the census of all ranks' rows, or None outside a group or where it is not known yet.
 
@@ -122,7 +136,7 @@ def census_of_group(take_local: Callable[[], Census]) -> Census | None:
     if current.censuses is not None:
         return next(current.censuses)
     _require_direct_call(current)
-    current.records.censuses.append(take_local())
+    current.local_censuses.append(take_local())
     return None
 
 
@@ -138,7 +152,7 @@ def pooled_over_group(local: Moments) -> Moments:
     if current.pooled is not None:
         return next(current.pooled)
     _require_direct_call(current)
-    current.records.moments.append(local)
+    current.local_moments.append(local)
     return local
 
 

@@ -12,17 +12,20 @@ from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.empty import never_empty
 from jaxsim._inputs.labels import is_integer
-from jaxsim._inputs.layers import Layers, layer_sets
+from jaxsim._inputs.layers import layer_sets
 from jaxsim._inputs.leaves import map_leaves, refuse_detaching
 from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
-from jaxsim._inputs.pairs import Indices, as_weights, chosen_pairs, only_paired
+from jaxsim._inputs.pairs import as_weights, chosen_pairs, only_paired
 from jaxsim._inputs.rows import Reduce
-from jaxsim._limits import allowed_bytes, size_text
+from jaxsim._limits import allowed_bytes, require_memory
+from jaxsim._measures.adapters import UserMeasure, join_arrays
 from jaxsim._measures.checks import ready_for_moments, warn_if_saturated
+from jaxsim._measures.fingerprint import Fingerprint
 from jaxsim._measures.registry import MeasureLike
 from jaxsim._moments.batch import Batch
 from jaxsim._moments.moments import Contents
 from jaxsim._streaming.inputs import checked_batch
+from jaxsim._streaming.restoring import require_own_dtypes, require_own_widths
 from jaxsim._streaming.state import Spec
 from jaxsim._training import arguments, ranks
 from jaxsim._training.outliers import layers_in_use, search_all_ranks
@@ -86,7 +89,7 @@ def running_init(
         TypeError: If `teachers` is None, a set is one array and has no `layer_axis`, or the measure lacks an option.
         ValueError: If the measure has no gradient, needs the rows themselves, or reads a traced array that is not one
             of its fields; if `decay`, `refresh`, `pairs`, `weights` or `reduce` is not valid; if the layers' shapes do
-            not fit each other; if a pair's cross-covariance would take more than 8 GiB; or if `repel` is given a
+            not fit each other; if the state would take more than 8 GiB; or if `repel` is given a
             measure that depends on the layers' size.
         NotImplementedError: If the array fields of your own measure are differentiated. They get no gradient here.
 
@@ -116,15 +119,15 @@ def running_init(
         raise TypeError("running_init needs two sets of layers, but teachers is None.")
 
     students, teachers = map_leaves(_as_example, (students, teachers))
-    sets = layer_sets(layer_axis, allow_empty=True, students=students, teachers=teachers)
-    sets, indices = only_paired(sets, chosen_pairs(sets, pairs))
+    given = layer_sets(layer_axis, allow_empty=True, students=students, teachers=teachers)
+    sets, indices = only_paired(given, chosen_pairs(given, pairs))
     chosen_reduce = reduce
     if chosen_reduce is None:
         chosen_reduce = arguments.default_reduce(sets, feature_axis, shards=1, has_per_example=False)
     sets, _, _ = never_empty(sets, None, None, feature_axis)
     inputs = checked_inputs(sets, None, chosen_reduce, feature_axis)
 
-    spec = Spec.of("exact", sets, inputs.layout, layer_axis, indices)
+    spec = Spec.of("exact", sets, inputs.layout, layer_axis, indices, given)
     resolved = ready_for_moments(resolved, spec.widths, indices, inputs.dtype)
     resolved, measure_arrays = arguments.split_constant_arrays(resolved, "running_loss")
     if repel:
@@ -140,7 +143,8 @@ def running_init(
         drop_outliers=bool(drop_outliers),
         repel=bool(repel),
     )
-    _require_crosses_to_fit(sets, spec.widths, indices, inputs.dtype)
+    _require_state_to_fit(options, inputs.dtype)
+    RunningState.register_with_flax()
     return _jitted_empty_state(options, inputs.dtype, as_weights(weights, len(indices)), measure_arrays)
 
 
@@ -151,20 +155,15 @@ def _as_example(x: Any) -> Any:
     return x
 
 
-def _require_crosses_to_fit(
-    sets: list[Layers], widths: tuple[tuple[int, ...], ...], pairs: Indices, dtype: np.dtype
-) -> None:
-    """Raise a ValueError if the cross-covariance of any pair is too large to hold."""
-    students, teachers = sets
-    student_widths, teacher_widths = widths
-    for i, j in pairs:
-        size = student_widths[i] * teacher_widths[j] * dtype.itemsize
-        if size > allowed_bytes(None):
-            raise ValueError(
-                f"{students.describe(i)} has {student_widths[i]:,} features and {teachers.describe(j)} has "
-                f"{teacher_widths[j]:,}, so their cross-covariance would take {size_text(size)}. If positions were "
-                "flattened into the features, pass reduce='tokens' or 'mean'."
-            )
+def _require_state_to_fit(options: Options, dtype: np.dtype) -> None:
+    shapes = _jitted_empty_state.eval_shape(options, dtype, None, None)
+    widest, width = max(options.spec.layers(("students", "teachers")), key=lambda layer: layer[1])
+    require_memory(
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)),
+        allowed_bytes(None),
+        f"The running state, in which {widest} has {width:,} features,",
+        "Choose fewer pairs, or project the layers. If positions were flattened, pass reduce='tokens' or 'mean'.",
+    )
 
 
 def running_loss(
@@ -232,17 +231,31 @@ def running_loss(
         warn_if_saturated(pooling.measure, spec.described(("students", "teachers")), remembered_rows)
     _require_usable(state)
 
+    ranks.note_layout(spec, pooling.measure.name)
     census = None
     if state.options.drop_outliers:
         found = search_all_ranks(inputs, layers_in_use(inputs.sizes, pooling.contents.pairs, state.weights), axis_name)
         inputs = found.applied_to(inputs)
         census = found.census
     local = pooling.moments_of(Batch.of(inputs), state.values.dtype, axis_name, caller="running_loss")
-    return running_step(state, local, ranks.pooled_over_group(local), census, inputs.hardware, ranks.group_size())
+    incoming = ranks.pooled_over_group(local)
+    return running_step(state, local, incoming, census, inputs.hardware, ranks.group_size(), _fingerprint(state))
+
+
+def _fingerprint(state: RunningState) -> Fingerprint | None:
+    """Return what a user's measure does now. It may read a value that has changed since `running_init`."""
+    pooling = state.options.pooling
+    measure = join_arrays(pooling.measure, state.measure_arrays)
+    if not isinstance(measure, UserMeasure):
+        return None
+    return ready_for_moments(measure, pooling.contents.widths, pooling.contents.pairs, state.values.dtype).fingerprint
 
 
 def _require_usable(state: RunningState) -> None:
-    """Refuse a state of a later format, or of other pairs. Under `jit` neither can be seen, and the step gives NaN."""
+    """Refuse a state that does not suit its options. Under `jit`, a later format or other pairs give NaN instead."""
+    require_own_dtypes(state)
+    stored_widths = [frame.mean.shape[-1] for frame in state.pooled.totals.frames]
+    require_own_widths(state.options.spec.layers(("students", "teachers")), stored_widths)
     if is_traced(state.version, state.pairs_checksum):
         return
     version = int(np.max(to_numpy(state.version)))

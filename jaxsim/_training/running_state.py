@@ -13,6 +13,7 @@ from jaxsim._inputs.pairs import pair_labels
 from jaxsim._measures.bures import NBS
 from jaxsim._moments.moments import Contents, Frame, Moments, Products, Totals
 from jaxsim._results import LayerSeries, pytree
+from jaxsim._streaming.restoring import Restorable
 from jaxsim._streaming.state import Spec
 from jaxsim._training.loss import mean_loss
 from jaxsim._training.pooled import Pooling
@@ -116,7 +117,7 @@ class Pooled(NamedTuple):
 
 @pytree("options")
 @dataclass(frozen=True, repr=False, eq=False)
-class RunningState:
+class RunningState(Restorable):
     """The state that `running_init` returns and `running_loss` carries from step to step.
 
     It is a pytree of fixed shape, so it can be passed through `jit` and `scan`, and saved like an optimiser's state.

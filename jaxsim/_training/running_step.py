@@ -1,6 +1,6 @@
 """One step of a running loss: it pools the batch with the past, and gives the batch its gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -32,9 +32,15 @@ _FIRST_STEPS = 5  # Each of the first steps changes the moments so much that the
 _LEAST_SHARE = 2.0**-40  # This floor keeps the count of rows finite after a batch of next to no weight.
 
 
-@partial(jax.jit, static_argnums=5)
+@partial(jax.jit, static_argnums=(5, 6))
 def running_step(
-    state: RunningState, local: Moments, incoming: Moments, census: Census | None, hardware: Hardware, group_size: int
+    state: RunningState,
+    local: Moments,
+    incoming: Moments,
+    census: Census | None,
+    hardware: Hardware,
+    group_size: int,
+    fingerprint: Hashable,
 ) -> tuple[Scalar, RunningState]:
     """Return the loss at the running moments, with its gradient for `local`, and the state after this step.
 
@@ -45,6 +51,7 @@ def running_step(
         census: That of the same rows, or None if no batch is to be left out for its size.
         hardware: The hardware that the program is compiled for.
         group_size: The number of ranks. Each gets a gradient such that their mean is the gradient of the loss.
+        fingerprint: That of a user's measure. It only makes the step compile again when the measure has changed.
     """
     pooling = state.options.pooling
     contents = pooling.contents

@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxsim._hardware import Hardware, hardware_of
+from jaxsim._inputs.layers import list_length
 from jaxsim._inputs.leaves import refuse_detaching
 from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
 from jaxsim._inputs.pairs import as_weights, pair_labels, spread_evenly, used_layers
@@ -27,6 +29,8 @@ from jaxsim._training import arguments, ranks
 from jaxsim._training.loss import mean_loss
 from jaxsim._training.pooled import Pooling, scores_and_slopes, surrogate, with_derivative_of
 from jaxsim._types import ArrayInput, LayerSet, Scalar
+
+_WEIGHT_TOLERANCE = 1e-3  # The two passes may sum the weights in different orders.
 
 
 @pytree("spec", "pooling")
@@ -75,7 +79,9 @@ class WholeBatch:
             sample_weight: The weights that `streaming.update` was given for these rows.
 
         Returns:
-            The loss times this micro-batch's part of the total weight. It has first derivatives only.
+            The loss times this micro-batch's part of the total weight. It has first derivatives only. It is NaN, and
+            so is its gradient, if the stream cannot have seen these rows: if they weigh more than it does, or if a
+            layer or a weight is not valid here and was there.
 
         Raises:
             TypeError: If a PyTorch tensor requires grad, which only `for_torch` can give it.
@@ -153,6 +159,8 @@ def whole_batch(
     used, pairs = used_layers(len(spec.names), spec.pairs or spread_evenly(*spec.names))
     widths = _take_by_side(spec.widths, used)
     paired_spec = replace(spec, names=_take_by_side(spec.names, used), widths=widths, pairs=pairs)
+    if spec.pairs is None:
+        paired_spec = replace(paired_spec, list_lengths=tuple(map(list_length, spec.names)))
     check_measure_suits_state(state, resolved, paired_spec)
 
     resolved = ready_for_moments(resolved, widths, pairs, state.sides[0].scale.dtype)
@@ -209,6 +217,13 @@ def _share(whole: WholeBatch, batch: Batch) -> Float[Array, ""]:
     def body(whole: WholeBatch, batch: Batch) -> Array:
         own = whole.pooling.moments_of(batch, whole.value.dtype, axis_name=None, caller="whole_batch")
         value = whole.value * safe_divide(own.totals.weight, whole.totals.weight)
-        return with_derivative_of(value, surrogate(own, whole.totals, whole.slopes.dot, whole.level))
+        share = with_derivative_of(value, surrogate(own, whole.totals, whole.slopes.dot, whole.level))
+        return share * jnp.where(_may_be_a_part(own.totals, whole.totals), 1, jnp.nan)
 
     return unsharded(body, lax.stop_gradient(whole), batch)
+
+
+def _may_be_a_part(batch: Totals, whole: Totals) -> Bool[Array, ""]:
+    """Return whether the first pass can have seen a batch with these totals."""
+    fits = (batch.rows <= whole.rows) & (batch.weight <= whole.weight * (1 + _WEIGHT_TOLERANCE))
+    return fits & jnp.all(batch.finite | ~whole.finite)

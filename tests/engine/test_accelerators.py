@@ -1,6 +1,7 @@
 """The plans of GPUs and TPUs: their programs, and their errors under the simulated rounding of tensor cores."""
 
 import re
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -158,6 +159,8 @@ def card(capability="9.0", kind="NVIDIA H100", gibibytes=60, used=0):
         ("7.5", "Tesla T4", 12, False),
         ("8.0", "NVIDIA A100", 30, True),
         ("8.9", "NVIDIA GeForce RTX 4090", 18, False),
+        ("8.9", "NVIDIA L40", 36, False),
+        ("8.9", "NVIDIA L40S", 36, True),
         ("12.0", "NVIDIA RTX PRO 6000", 24, True),
     ],
 )
@@ -171,6 +174,14 @@ def test_memory_in_use_lowers_the_budget_in_few_steps():
     assert all(hardware.ceiling <= (60 - used) << 30 for used, hardware in enumerate(found))
     assert found[-1].capacity == 30 << 30
     assert found[30] is found[0] and len(set(found)) <= 6
+
+
+def test_memory_that_pytorch_holds_lowers_the_budget(monkeypatch):
+    cuda = SimpleNamespace(is_initialized=lambda: True, mem_get_info=lambda number: (10 << 30, 80 << 30))
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    device = card()
+    device.local_hardware_id = 0
+    assert 5 << 30 < _hardware._of_device(device, True).ceiling <= 10 << 30
 
 
 def test_running_out_of_memory_names_the_limit(monkeypatch):

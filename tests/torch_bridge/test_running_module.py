@@ -68,9 +68,18 @@ def through_torch_save(model):
     return fresh
 
 
+def as_a_whole_model(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def cast(model):
+    return copy.deepcopy(model).bfloat16().to("cpu")
+
+
 def test_a_restored_or_cast_module_goes_on_exactly(started):
     expected = step(copy.deepcopy(started), np.s_[14:])
-    for restore in (through_safetensors, through_torch_save, lambda model: copy.deepcopy(model).bfloat16().to("cpu")):
+    for restore in (through_safetensors, through_torch_save, as_a_whole_model, cast):
         model = restore(started)
         assert torch.equal(saved(model), saved(started)) and model["loss"].scores.names == ("block",)
         torch.testing.assert_close(step(model, np.s_[14:]), expected, rtol=0, atol=0)

@@ -1,6 +1,8 @@
 """Tensors on GPUs. Where there is none, a CPU's tensors give a card's answers: DLPack works for them too."""
 
+import os
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ from data import close
 
 import jaxsim
 from benchmarks import reference
-from jaxsim import JaxsimWarning
+from jaxsim import JaxsimWarning, objectives
 from jaxsim._inputs import arrays, tensors
 from jaxsim._inputs.leaves import common_device
 
@@ -83,5 +85,39 @@ def test_a_mask_on_the_host_joins_the_layers_on_their_card(monkeypatch):
 
 def test_the_way_through_the_host_draws_a_warning(exported, monkeypatch):
     monkeypatch.setattr(tensors, "has_gpu", lambda number: False)
-    with pytest.warns(JaxsimWarning, match="JAX does not run, .* the extra 'cuda'"):
+    with pytest.warns(JaxsimWarning, match="JAX does not run, .* the extra 'cuda13'"):
         assert isinstance(arrays.as_activations(torch.ones(8, 4), "x"), np.ndarray)
+
+
+def test_jax_leaves_the_memory_and_the_other_cards_to_pytorch(exported, monkeypatch):
+    settings = {"jax_cuda_visible_devices": "all"}
+    monkeypatch.setattr(jax.config, "read", settings.get)
+    monkeypatch.setattr(jax.config, "update", settings.__setitem__)
+    monkeypatch.setattr(os, "environ", {"LOCAL_RANK": "3"})
+    for card in (3, 0):
+        common_device([SimpleNamespace(is_cuda=True, get_device=lambda card=card: card, device=None)])
+        assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false" and settings["jax_cuda_visible_devices"] == "3"
+    monkeypatch.setattr(os, "environ", {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.2"})
+    common_device([torch.ones(3)])
+    assert len(os.environ) == 1
+
+
+def test_a_gradient_is_copied_before_jax_gets_its_buffer_back(exported, monkeypatch):
+    from jaxsim._torch.autograd import to_torch
+
+    waits = []
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(synchronize=lambda: waits.append(1)))
+    gradient = jax.numpy.ones(64)
+    assert to_torch(gradient, torch.device("cpu")).data_ptr() != gradient.unsafe_buffer_pointer() and waits
+
+
+def test_the_layers_choose_the_device_and_not_a_state(monkeypatch):
+    from jaxsim._torch import autograd
+
+    x = torch.randn(8, 3)
+    state = jax.tree.map(torch.from_dlpack, objectives.running_init([x], [x], measure="cka"))
+    firsts = []
+    monkeypatch.setattr(autograd, "common_device", lambda tensors: firsts.append(tensors[0].shape) or "cpu")
+    with torch.no_grad():
+        objectives.for_torch(objectives.running_loss, has_aux=True)(state, [x], [x])
+    assert firsts == [x.shape]

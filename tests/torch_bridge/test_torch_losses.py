@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import defaultdict
 from functools import partial, wraps
 from types import SimpleNamespace
 
@@ -141,6 +142,38 @@ def test_what_a_function_reads_may_change_between_steps(monkeypatch):
         settings.strength = table["strength"] = array[()] = strength
         monkeypatch.setitem(globals(), "STRENGTH", strength)
         close([loss(*tensors).item() for loss in losses * 2], strength * LOSS, 0, 2e-6)
+
+
+def test_a_function_gets_its_own_kind_of_dict():
+    class Attributes(dict):
+        def __getattr__(self, name):
+            if name not in self:
+                raise AttributeError(name)
+            return self[name]
+
+    loss = objectives.for_torch(lambda batch, weights: weights["cka"] * objectives.cka_loss(batch.x, batch.y))
+    batch = Attributes(x=torch.tensor(X, requires_grad=True), y=torch.tensor(Y))
+    loss(batch, defaultdict(lambda: 2.0)).backward()
+    close(batch.x.grad, 2 * GRADIENT)
+
+
+def test_a_measure_that_is_changed_does_not_change_its_equals():
+    class Scaled(jaxsim.measures.CovarianceMeasure):
+        is_distance = True
+
+        def __init__(self, factor):
+            self.factor = factor
+
+        def compare(self, cross, x, y):
+            return self.factor + 0 * cross.sum()
+
+    loss, tensors = objectives.for_torch(objectives.alignment_loss), ([torch.tensor(X)], [torch.tensor(Y)])
+    measure = Scaled(1)
+    with torch.no_grad():
+        values = [loss(*tensors, measure=measure).item()]
+        measure.factor = 5
+        values += [loss(*tensors, measure=other).item() for other in (measure, Scaled(1))]
+    assert values == [1, 5, 1]
 
 
 def test_a_function_that_keeps_a_log():

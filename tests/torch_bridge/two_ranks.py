@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as distributed
 
@@ -42,6 +43,14 @@ def results(x, y, cut, rank=None):
     if cut == 0:
         return found
     keep("own", objectives.for_torch(two_losses, group=group)(wrapped(x), y, weights))
+    output = wrapped(x)
+    students = {"wide": output, "narrow": output[:, :5]}
+    if rank == 1:
+        students = dict(reversed(students.items()))
+    keep("order", objectives.for_torch(objectives.alignment_loss, group=group)(students, {"wide": y, "narrow": y**2}))
+    if group is not None:
+        with pytest.raises(ValueError, match="The ranks disagree"), torch.no_grad():
+            objectives.for_torch(objectives.cka_loss, group=group)(x[:, : 4 + rank], y)
     running = objectives.for_torch(objectives.running_loss, has_aux=True, group=group)
     state = objectives.running_init([model(x)], [y])
     for inputs, target in ((x.flip(1), huge), (x, y)):

@@ -290,7 +290,7 @@ def test_what_it_refuses():
         with pytest.raises(ValueError, match=message):
             start(**options)
     wide = np.zeros((2, 50_000), np.float32)
-    with pytest.raises(ValueError, match="layer '0' of students has 50,000 features"):
+    with pytest.raises(ValueError, match="has 50,000 features"):
         objectives.running_init([wide], [wide])
     with pytest.raises(TypeError, match="the state from running_init first"):
         objectives.running_loss([X[0]], [Y[0]], start())
