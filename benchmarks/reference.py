@@ -214,11 +214,19 @@ def ridge_predictions(x, y, new, penalties):
     return np.array([mean + left / (values + penalty) @ right for penalty in penalties])
 
 
+def auto_ridges(x):
+    """The powers of ten, and 3% of the median direction's share of the variance if that is less."""
+    s = np.linalg.svd(center(x), compute_uv=False)
+    squares = s[s > 1e-6 * s[0]] ** 2
+    lowest = 0.03 * squares[len(squares) // 2] / squares.sum() if len(squares) else 1
+    return np.append(10.0 ** np.arange(-6, 1), min(lowest, 1e-6))
+
+
 def heldout_predictions(x, y, ridge="auto", groups=None):
     """By fitting again without each group."""
     x, y = center(x), np.asarray(y, np.float64)
     groups = np.arange(len(x)) if groups is None else np.asarray(groups)
-    penalties = np.sum(x**2) * (10.0 ** np.arange(-6, 1) if ridge == "auto" else np.array([ridge]))
+    penalties = np.sum(x**2) * (auto_ridges(x) if ridge == "auto" else np.array([ridge]))
     predictions = np.zeros((len(penalties), *y.shape))
     for group in np.unique(groups):
         out = groups == group

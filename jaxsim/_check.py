@@ -19,7 +19,7 @@ from jaxsim._measures.interface import CovarianceMeasure, Measure, RowMeasure
 from jaxsim._measures.registry import resolve
 from jaxsim._warn import warn
 
-Layer = Float[np.ndarray, "samples features"]
+Layer = Float[np.ndarray, "samples _features"]
 
 _ROWS = 48  # so few that the check is quick, and several times the widths, so that every covariance has full rank
 _WIDTHS = 5, 7

@@ -343,3 +343,9 @@ def per_layer_result(
     if is_set:
         return LayerSeries(values.transpose(*range(1, values.ndim), 0), names, measure, measure_options=options)
     return values[0]
+
+
+def described(result: T, **description: Any) -> T:
+    """Give a named tuple of numbers the attributes that say what they are, such as its `measure`."""
+    vars(result).update(description)
+    return result

@@ -1,5 +1,7 @@
 """`pool_segments`, which averages the positions that share an id: a word's pieces, a packed document or a region."""
 
+import math
+import sys
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,7 @@ from jaxsim._inputs.labels import is_integer
 from jaxsim._inputs.layers import container_like, is_layer_set, named_arrays
 from jaxsim._inputs.rows import Layout, Shape
 from jaxsim._inputs.tensors import as_plain_tensor, is_torch_tensor
+from jaxsim._limits import allowed_bytes, require_memory
 from jaxsim._placement import unsharded
 from jaxsim._types import ArrayInput, LayerSet
 
@@ -54,6 +57,11 @@ def pool_segments(
     >>> pooled.tolist(), mask.tolist()
     ([[[3.0, 4.0], [6.0, 7.0], [0.0, 0.0]]], [[True, True, False]])
     """
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_compiling():  # PyTorch's compiler cannot trace the checks.
+        uncompiled = torch.compiler.disable(pool_segments)
+        return uncompiled(x_or_layers, segment_ids, num_segments=num_segments, feature_axis=feature_axis)
+
     ids = _checked_ids(segment_ids, num_segments)
     layout = Layout("tokens", feature_axis)
     if not is_layer_set(x_or_layers):
@@ -88,6 +96,9 @@ def _pooled_layers(layers: dict[str, Any], ids: Any, num_segments: int, layout: 
         x = convert(x, description)
         _check_shape(description, tuple(x.shape), ids.shape, layout)
         arrays.append(x)
+    entries = len(ids) * num_segments * sum(layout.width(x.shape) for x in arrays)
+    limit = allowed_bytes(None, 4 * sum(math.prod(x.shape) for x in arrays))
+    require_memory(4 * entries, limit, f"Pooling into {num_segments:,} segments", "Number each sequence's from 0.")
     if are_tensors:
         return _pooled_tensors(arrays, np.asarray(ids), num_segments, layout.feature_axis)
     arrays, ids = colocate((arrays, ids))

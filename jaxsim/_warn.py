@@ -6,7 +6,7 @@ import warnings
 from types import FrameType
 
 # The frames of these packages can lie between the user's line and a warning.
-_LIBRARIES = ("jaxsim", "jax", "torch", "contextlib")
+_LIBRARIES = ("jaxsim", "jax", "jaxtyping", "torch", "contextlib")
 
 
 class JaxsimWarning(UserWarning):

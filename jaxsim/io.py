@@ -22,7 +22,8 @@ def load(path: str | os.PathLike[str], *, layers: str | Iterable[str] | None = N
 
     A .npy file is memory-mapped, and its array is named after the file. Nested names are joined with "/". A stored
     order is kept, and sorted names are put in natural order (layer2 before layer10). Pickled objects are refused, so
-    that no code in a file is run.
+    that no code in a file is run. Files whose names end in their rows, as "features_0-64.npy" and "features_64-100.npy"
+    do, are joined into one layer.
 
     Args:
         path: A .npy, .npz, .safetensors, .pt, .pth, .h5 or .hdf5 file, or a folder of .npy or .safetensors files.
@@ -68,10 +69,10 @@ def save_result(path: str | os.PathLike[str], result: Result) -> None:
 
     The file keeps every field of the result. For a matrix or a series, those include the layers' names, the measure and
     its `measure_options`. One that `jit` returned has lost those options, and `dataclasses.replace` can set them. An
-    `Interval`, a `Difference` and a `PermutationTest` hold only numbers, so keep their measure in the file's name.
+    `Interval`, a `Difference` and a `PermutationTest` keep their `measure` and `level`, where they have them.
 
     Args:
-        path: The file to write. An existing file is replaced only once the new one is whole.
+        path: The file to write. An existing file is replaced only once the new one is whole, and keeps its mode.
         result: Any result of the library that has names or named fields: a `LayerMatrix`, `LayerSeries`, `Profile`,
             `Envelope`, `Discrepancy`, `Interval`, `Difference`, `PermutationTest`, `PairwisePermutationTest` or
             `LinearMap`.

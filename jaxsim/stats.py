@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float
 from jaxsim._analysis.difference import Difference, paired_difference, rivals
 from jaxsim._analysis.interval import Interval, debiased_interval
 from jaxsim._analysis.jackknife import cka_influence
+from jaxsim._analysis.matrices import as_sample_numbers, compares_matrices
 from jaxsim._analysis.permutation import (
     PairwisePermutationTest,
     PermutationTest,
@@ -35,7 +36,7 @@ from jaxsim._limits import check_limit
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.chance import WITH_A_FORMULA, chance_of
 from jaxsim._measures.registry import MeasureLike, is_function_with_argument, plain_options, resolve
-from jaxsim._results import LayerMatrix
+from jaxsim._results import LayerMatrix, described
 from jaxsim._types import ArrayInput, LayerSet
 from jaxsim._warn import warn
 
@@ -115,11 +116,14 @@ def permutation_test(
     sets = [one_layer(x, "x"), one_layer(y, "y")]
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
     resolved, checked_groups = _measure_and_groups(measure, measure_options, groups, sets, inputs)
+    if compares_matrices(measure, sets):
+        sets, resolved = as_sample_numbers(sets, measure, measure_options, mask)
+        inputs = checked_inputs(sets, None, reduce, feature_axis)
     options = CallOptions(memory_limit=check_limit(memory_limit))
     keys = permutation_keys(key, permutations, inputs, checked_groups)
     draws = permuted_scores(sets, inputs, checked_groups, resolved, keys, options)
     cells, _ = summarise(draws, resolved.is_distance)
-    return jax.tree.map(lambda matrix: matrix[0, 0], cells)
+    return described(jax.tree.map(lambda matrix: matrix[0, 0], cells), measure=resolved.name)
 
 
 def pairwise_permutation_test(
@@ -186,6 +190,11 @@ def pairwise_permutation_test(
     Array([[ True, False]], dtype=bool)
     """
     sets = layer_sets(layer_axis, a=a, b=a if b is None else b)
+    if compares_matrices(measure, sets):
+        raise ValueError(
+            "These layers are matrices over the samples, whose rows and columns must be shuffled together. Give each "
+            "pair to stats.permutation_test."
+        )
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
     resolved, checked_groups = _measure_and_groups(measure, measure_options, groups, sets, inputs)
     options = CallOptions(memory_limit=check_limit(memory_limit))
@@ -389,7 +398,8 @@ def difference(
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
     resolved, checked_groups = _measure_and_groups(measure, measure_options, groups, sets, inputs)
     options = CallOptions(memory_limit=check_limit(memory_limit))
-    return paired_difference(sets, inputs, checked_groups, resolved, key, repeats, level, options)
+    result = paired_difference(sets, inputs, checked_groups, resolved, key, repeats, level, options)
+    return described(result, measure=resolved.name, level=level)
 
 
 def interval(
@@ -444,7 +454,7 @@ def interval(
     result, is_dominated = debiased_interval(inputs, padded_groups(checked_groups, inputs), z)
     if not is_traced(is_dominated):
         _warn_if_dominated(is_dominated, name_of_units(inputs, checked_groups))
-    return result
+    return described(result, level=level)
 
 
 def _warn_if_dominated(is_dominated: Bool[Array, "2"], unit_name: str) -> None:

@@ -41,14 +41,17 @@ PAGES_TO_RUN = [page for page in PAGES if examples(page) and page.name != "train
 
 
 @pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks(page)) for page in PAGES_TO_RUN])
-def test_examples(page, tmp_path, monkeypatch, capsys):
-    """A comment after a `print` is the line that it must print."""
+def test_examples(page, tmp_path, monkeypatch):
+    """A comment after a `print` is the line that this very call must print."""
     monkeypatch.chdir(tmp_path)
     code = "\n".join(examples(page))
+    code = re.sub(r"^print\((.*)\)  # (.*)", lambda line: f"check_print({line[2]!r}, {line[1]})", code, flags=re.M)
+
+    def check_print(expected, *values):
+        assert " ".join(map(str, values)) == expected
+
     with jax.numpy_rank_promotion("allow"), mock.patch.dict(MEASURES):
-        exec(compile(code, str(page), "exec"), {"__name__": "__main__", "main": main})
-    printed = capsys.readouterr().out.splitlines()
-    assert set(re.findall(r"^print\(.*\)  # (.*)", code, re.MULTILINE)) <= set(printed)
+        exec(compile(code, str(page), "exec"), {"__name__": "__main__", "main": main, "check_print": check_print})
 
 
 def test_a_recipe_has_at_most_ten_lines():

@@ -61,11 +61,12 @@ def align(
     return _alignment(narrowed(inputs, remove_offsets=True))
 
 
-def require_memory_for_a_map(inputs: Inputs, function: str) -> None:
-    """Refuse a pair of layers whose d x d matrices would not fit."""
+def require_memory_for_a_map(inputs: Inputs, function: str, is_rotation: bool = True) -> None:
+    """Refuse a pair of layers whose map would not fit. A rotation needs some square matrices of the larger width."""
     x_width, y_width = (inputs.layout.width(side[0].shape) for side in inputs.sides)
+    entries = _WORKING_MATRICES * max(x_width, y_width) ** 2 if is_rotation else x_width * y_width
     require_memory(
-        _WORKING_MATRICES * max(x_width, y_width) ** 2 * inputs.dtype.itemsize,
+        entries * inputs.dtype.itemsize,
         allowed_bytes(None),
         f"{function} of {x_width:,} and {y_width:,} features",
         "Pool or project the layers first.",

@@ -18,7 +18,14 @@ from jaxsim._measures.checks import checked_measure
 _SPLIT = LeavingOutAPart(parts=4)
 
 
-class Difference(NamedTuple):
+class _DifferenceNumbers(NamedTuple):
+    value: Float[Array, ""]
+    standard_error: Float[Array, ""]
+    low: Float[Array, ""]
+    high: Float[Array, ""]
+
+
+class Difference(_DifferenceNumbers):
     """The score of one layer minus that of another, as `stats.difference` returns it.
 
     Attributes:
@@ -26,12 +33,12 @@ class Difference(NamedTuple):
         standard_error: How far `value` would move with fresh samples, as a standard deviation.
         low: The lower end of the interval.
         high: The upper end of the interval.
+        measure: The name of the measure.
+        level: The confidence level. This and `measure` are no entries of the tuple, and are None after `jit`.
     """
 
-    value: Float[Array, ""]
-    standard_error: Float[Array, ""]
-    low: Float[Array, ""]
-    high: Float[Array, ""]
+    measure: str | None = None
+    level: float | None = None
 
 
 def rivals(x1: Any, x2: Any) -> Layers:

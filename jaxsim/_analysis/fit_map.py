@@ -112,8 +112,8 @@ def fit_map(
         target: Another of the same samples. Its width may differ.
         kind: "orthogonal" is the rotation of `align`, times the one scale that gives it the least squared error.
             "ridge" is the fit of `heldout_r2`, on all samples.
-        ridge: For "ridge": the penalty as a share of the source's total variance, or "auto" for the one of 1e-6, 1e-5,
-            ... 1 with the best `heldout_r2`.
+        ridge: For "ridge": the penalty as a share of the source's total variance, or "auto" for the one with which
+            `heldout_r2` scores best.
         groups: For "auto": an id for each sample. Samples with the same id are left out together.
         mask: The samples or positions that count.
         reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
@@ -146,8 +146,7 @@ def fit_map(
     sets = [one_layer(source, "source"), one_layer(target, "target")]
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
 
-    if kind == "orthogonal":
-        require_memory_for_a_map(inputs, "fit_map")
+    require_memory_for_a_map(inputs, "fit_map", is_rotation=kind == "orthogonal")
     if kind == "ridge" and ridge == "auto":
         penalty = score_sets(sets, inputs, best_ridge, CallOptions(single=True))  # It warns of outliers itself.
     else:

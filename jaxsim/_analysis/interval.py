@@ -32,7 +32,14 @@ _MIN_REMAINDER_ROUNDINGS = 1e3
 _NEARLY_ZERO = 0.01
 
 
-class Interval(NamedTuple):
+class _IntervalNumbers(NamedTuple):
+    value: Float[Array, ""]
+    low: Float[Array, ""]
+    high: Float[Array, ""]
+    standard_error: Float[Array, ""]
+
+
+class Interval(_IntervalNumbers):
     """Debiased CKA with its confidence interval, as `stats.interval` returns it.
 
     Attributes:
@@ -40,12 +47,12 @@ class Interval(NamedTuple):
         low: The lower end of the interval, which is at least −1.
         high: The upper end of the interval, which is at most 1.
         standard_error: The standard error of `value`.
+        measure: Always "debiased_cka".
+        level: The confidence level. It is no entry of the tuple, and is None once the result has passed through `jit`.
     """
 
-    value: Float[Array, ""]
-    low: Float[Array, ""]
-    high: Float[Array, ""]
-    standard_error: Float[Array, ""]
+    measure = "debiased_cka"
+    level: float | None = None
 
 
 class _Kernel(NamedTuple):

@@ -31,7 +31,7 @@ from jaxsim._measures.cka import CKA
 from jaxsim._measures.debiased import DebiasedCKA, unbiased_core
 from jaxsim._placement import unsharded
 
-Units = Float[Array, "units positions features"]
+Units = Float[Array, "units positions _features"]
 PerUnit = Float[Array, " units"]
 UnitMask = Bool[Array, "units positions"]
 

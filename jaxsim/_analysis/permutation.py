@@ -41,7 +41,15 @@ _FAR_BELOW_DEVIATIONS = 6
 _FAR_BELOW_ROUNDINGS = 64
 
 
-class PermutationTest(NamedTuple):
+class _PermutationTestNumbers(NamedTuple):
+    value: Float[Array, ""]
+    null_mean: Float[Array, ""]
+    null_std: Float[Array, ""]
+    p_value: Float[Array, ""]
+    calibrated: Float[Array, ""]
+
+
+class PermutationTest(_PermutationTestNumbers):
     """A score beside its chance level, as `stats.permutation_test` returns it.
 
     All fields are NaN if the score is.
@@ -53,13 +61,10 @@ class PermutationTest(NamedTuple):
         p_value: The share of all scores, the observed one included, that show at least as much likeness as s.
         calibrated: The score max(0, (s − τ) / (1 − τ)), with τ the 95th percentile of the permuted scores (Gröger et
             al. 2026). For a distance it is max(0, 1 − s / τ), with τ the 5th percentile. It is at most 1.
+        measure: The name of the measure. It is no entry of the tuple, and is None after `jit`.
     """
 
-    value: Float[Array, ""]
-    null_mean: Float[Array, ""]
-    null_std: Float[Array, ""]
-    p_value: Float[Array, ""]
-    calibrated: Float[Array, ""]
+    measure: str | None = None
 
 
 @pytree("rows", "columns", "measure")

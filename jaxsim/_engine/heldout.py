@@ -24,7 +24,15 @@ from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
 from jaxsim._linalg.basics import ceil_div, entry, fold, loop, matmul, pad_to
 from jaxsim._linalg.centring import RowMask
-from jaxsim._linalg.leave_out import LeftOut, Penalties, QuadraticForm, residuals, tall_penalties, wide_form
+from jaxsim._linalg.leave_out import (
+    LeftOut,
+    Penalties,
+    QuadraticForm,
+    residuals,
+    tall_penalties,
+    wide_form,
+    wide_penalties,
+)
 from jaxsim._measures.heldout import HeldOutFit
 
 # A layer with up to this many rows for each feature counts as wide, since its fit is nearly exact on many rows.
@@ -45,6 +53,8 @@ class _Fit(NamedTuple):
     penalties: Penalties
     shifts: Float[Array, " penalties"]
     """The penalties λ in the units of the layer."""
+    ridges: Float[Array, " penalties"]
+    """The same as shares of its variance."""
     refits: Refits | None = None
     """For a tall layer, the groups that are fitted again. The closed form of a wide one keeps its digits."""
     left_out: LeftOut | None = None
@@ -60,6 +70,8 @@ class HeldOutPlan(Plan):
     """Whether the errors come from the `QuadraticForm`, wherever that keeps its digits."""
     keeps_fits: bool = False
     """Whether the fits of all layers are kept, for many orders of y."""
+    refits_all: bool = False
+    """Whether every group is fitted again. The closed form takes m x m blocks, so this suits a few large groups."""
 
     @property
     def suits_vmap(self) -> bool:
@@ -153,15 +165,19 @@ class _Work:
     groups: Int[Array, "blocks bins m"]
 
     def fit(self, x: Layer) -> _Fit:
-        trace = x.trace()
-        shifts = jnp.array(self.measure.ridges, trace.dtype) * trace
         layer_is_wide = is_wide(self.row_mask.samples, x.columns.length)
         if layer_is_wide:
-            fit = _Fit(*wide_form(x.dense(), shifts, self.row_mask), shifts)
+            s, factor = wide_form(x.dense(), self.row_mask)
         else:
-            s, v = x.spectrum()
-            fit = _Fit(v, tall_penalties(s, shifts, self.row_mask.count), shifts)
+            s, factor = x.spectrum()
+        ridges = self.measure.ridges(s)
+        shifts = ridges * x.trace()
+        penalties = wide_penalties(s, shifts) if layer_is_wide else tall_penalties(s, shifts, self.row_mask.count)
+        fit = _Fit(factor, penalties, shifts, ridges)
 
+        if self.plan.refits_all:
+            bins, groups = jnp.asarray(self.measure.groups.all_members(self.row_mask.samples)).T
+            return fit._replace(refits=Refits(bins, groups, number=jnp.int32(len(groups))))
         if len(self.rows) > 1:
             if layer_is_wide:
                 return fit
@@ -177,10 +193,12 @@ class _Work:
         return fit._replace(left_out=left_out, form=form)
 
     def core(self, x: Layer, fit: _Fit, y: Layer) -> Float[Array, ""]:
-        refitted = self._errors_of_refits(x, fit.refits, fit.shifts, y)
-        if fit.left_out is None:
-            return self.measure.choose(refitted + self._errors_by_block(x, fit, y))
-        return self.measure.choose(self._errors_at_once(fit, fit.left_out, self._read(y.take_rows, 0), refitted))
+        errors = self._errors_of_refits(x, fit.refits, fit.shifts, y)
+        if fit.left_out is not None:
+            errors = self._errors_at_once(fit, fit.left_out, self._read(y.take_rows, 0), errors)
+        elif not self.plan.refits_all:
+            errors = errors + self._errors_by_block(x, fit, y)
+        return self.measure.choose(errors, fit.ridges)
 
     def _errors_of_refits(self, x: Layer, refits: Refits | None, shifts: Array, y: Layer) -> Array:
         """Return each penalty's error on the groups that are fitted again. Usually there are none."""
@@ -191,7 +209,8 @@ class _Work:
             rows = lax.collapse(self.rows, 0, 2)[refits.bins[i]]
             in_group = lax.collapse(self.groups, 0, 2)[refits.bins[i]] == refits.groups[i]
             held_out, y_group = refitted_residuals(x, y, rows, in_group, shifts, self.row_mask)
-            return errors + lax.map(lambda of_penalty: self.measure.error(of_penalty, y_group), held_out)
+            errors = errors + lax.map(lambda of_penalty: self.measure.error(of_penalty, y_group), held_out)
+            return jnp.where(in_group.sum() < self.row_mask.count, errors, jnp.inf)  # Some rows must be left to fit.
 
         return lax.fori_loop(jnp.int32(0), refits.number, add_group, jnp.zeros_like(shifts))
 
@@ -240,7 +259,9 @@ class _Work:
         return left_out.without(fit.refits.contain(entry(self.groups, block)))
 
     def _worst_errors(self, left_out: LeftOut, block: Array | int) -> Float[Array, "bins m"]:
-        return worst_of_each_group(left_out.errors.max(axis=0), self._same_group(block))
+        """Only the fixed penalties count. A lower one could make so many groups doubtful that none is refitted."""
+        errors = left_out.errors[: len(self.measure.fixed_ridges)]
+        return worst_of_each_group(errors.max(axis=0), self._same_group(block))
 
     def _same_group(self, block: Array | int) -> Bool[Array, "bins m m"]:
         groups = entry(self.groups, block)

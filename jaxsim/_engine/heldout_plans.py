@@ -11,6 +11,8 @@ from jaxsim._measures.heldout import HeldOutFit, ProbeAccuracy
 
 # The quadratic form must save this many operations, a tenth of a second's work, to pay for its compilation.
 _FORM_OVERHEAD = 1e10
+# The kernels of one refit take as long to start as this many operations.
+_REFIT_OVERHEAD = 1e7
 # A decomposition takes this many square matrices, with the blocks of its QR factorisation.
 _DECOMPOSING = 16
 
@@ -20,7 +22,7 @@ def plans(problem: ProblemShape) -> list[HeldOutPlan]:
     if not isinstance(measure, HeldOutFit):
         return []
     # A column of padding adds to one product for each penalty, in each of its layer's pairs.
-    cost_of_column = 2 * problem.samples * problem.shorter_edge * len(measure.ridges) * problem.pairs / problem.layers
+    cost_of_column = 2 * problem.samples * problem.shorter_edge * measure.ridge_count * problem.pairs / problem.layers
     offers = []
     for storage in storages(problem, cost_of_column):
         offers += _Estimate(problem, storage).plans()
@@ -40,7 +42,7 @@ class _Estimate:
         keeping_choices = [False] if self.problem.repeats == 1 else [False, True]
         choices = [(bins, uses_form) for uses_form in form_choices]
         choices += [(block_bins, False) for block_bins in halvings(bins, 1)[1:]]
-        return [
+        closed_forms = [
             HeldOutPlan(
                 storage=self.storage,
                 entries=self.entries(block_bins, block_bins == bins, uses_form, keeps_fits),
@@ -52,6 +54,25 @@ class _Estimate:
             for block_bins, uses_form in choices
             for keeps_fits in keeping_choices
         ]
+        d, *_ = self.sizes
+        if is_wide(self.problem.samples, d):
+            return closed_forms
+        return [*closed_forms, self.refitting_plan(bins)]
+
+    def refitting_plan(self, bins: int) -> HeldOutPlan:
+        problem = self.problem
+        n = problem.samples
+        d, r, e, m, penalties = self.sizes
+        decomposing = _DECOMPOSING * r * r + 4 * min(n * d, self.storage.block or n * d)
+        comparing = 3 * r * e + m * (3 * d + (penalties + 3) * e)  # ZᵀY, and the group's rows and residuals
+        one_fit = 8 * n * d * r + 40 * r**3 + 2 * n * r * e + 2 * penalties * m * r * e + _REFIT_OVERHEAD
+        return HeldOutPlan(
+            storage=self.storage,
+            entries=self.storage.entries + 8 * n + decomposing + comparing,
+            cost=problem.pairs * problem.repeats * (len(problem.measure.groups.all_members(n)) + 1) * one_fit,
+            block_bins=bins,
+            refits_all=True,
+        )
 
     def entries(self, block_bins: int, is_one_block: bool, uses_form: bool, keeps_fits: bool) -> int:
         n = self.problem.samples
@@ -86,7 +107,7 @@ class _Estimate:
         problem = self.problem
         n = problem.samples
         d, r, e, m, penalties = self.sizes
-        leaving_out = 2 * n * r * (r + penalties * m)
+        leaving_out = 2 * n * r * (r + penalties * m) + 2 * penalties * n * m * m  # the blocks, and their inverses
 
         once_a_layer = 8 * n * d * r + 40 * r**3  # A QR and an SVD run far below the rate of a product.
         once_a_pair = 2 * n * r * e
@@ -110,4 +131,4 @@ class _Estimate:
         measure = self.problem.measure
         d, e = map(max, x_and_y(self.problem.widths))
         r = self.problem.samples if is_wide(self.problem.samples, d) else d
-        return d, r, e, measure.groups.size, len(measure.ridges)
+        return d, r, e, measure.groups.size, measure.ridge_count

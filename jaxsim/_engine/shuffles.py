@@ -46,7 +46,7 @@ class Shuffles:
 
 def shuffled_cores(
     comparison: Comparison, shuffles: Shuffles, progress: Callable[[float], Any] | None
-) -> Float[Array, "1+keys pairs"]:
+) -> Float[Array, "orders pairs"]:
     """Return the cores under every order. The observed one takes the same path as the others, so that ties are ties."""
     batch = _orders_at_once(comparison)
     batches = ceil_div(shuffles.count, batch)

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float
 from jaxsim._engine import CallOptions, score_pair, scores
 from jaxsim._inputs.arrays import AnyArray, is_traced
 from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.dependence import warn_if_rows_are_repeated
 from jaxsim._inputs.groups import as_groups
 from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
-from jaxsim._inputs.labels import Labels, as_labels
+from jaxsim._inputs.labels import Labels, with_labels
 from jaxsim._inputs.layers import one_or_many
 from jaxsim._inputs.rows import Inputs, Reduce
-from jaxsim._limits import check_limit
+from jaxsim._limits import allowed_bytes, check_limit, require_memory
 from jaxsim._measures.heldout import HeldOutR2, ProbeAccuracy
 from jaxsim._measures.registry import plain_options, register
 from jaxsim._results import LayerSeries, per_layer_result
@@ -45,7 +46,7 @@ def heldout_r2(
         x: The representation that predicts, with the samples on its first axis.
         y: What it predicts, such as a recording or another layer. Its width may differ.
         ridge: The penalty, as a share of the total variance ‖X‖². "auto" takes the best score of 1e-6, 1e-5, ... 1,
-            which is slightly optimistic.
+            and of 3% of the median direction's variance if that is less. This choice is slightly optimistic.
         groups: An id for each sample, or with `reduce="tokens"` for each sequence or position. Samples with the same
             id, such as the repeats of a stimulus, are left out together. By default each entry of the first axis is a
             group, and so with `reduce="tokens"` each sequence. The ids cannot be traced.
@@ -101,8 +102,8 @@ def probe_accuracy(
         x: A representation with the samples first, or a list, tuple or mapping of such layers.
         labels: The class of each sample, as integers, booleans or strings. With `reduce="tokens"` there is one label a
             position, or one a sequence.
-        ridge: The penalty, as a share of the layer's total variance. "auto" takes the best accuracy of 1e-6, 1e-5,
-            ... 1, which is slightly optimistic.
+        ridge: The penalty, as a share of the layer's total variance. "auto" takes the best accuracy among those that
+            `heldout_r2` tries, which is slightly optimistic.
         groups: An id for each sample, or with `reduce="tokens"` for each sequence or position. Samples with the same
             id are left out together. By default each entry of the first axis is a group. The ids cannot be traced.
         num_classes: The number of classes. It is needed only for traced integer labels, which must then run from 0 to
@@ -124,6 +125,7 @@ def probe_accuracy(
         NotImplementedError: Under a derivative.
 
     Warns:
+        JaxsimWarning: If there are no `groups`, but many rows of a layer are copies of others.
         JaxsimWarning: If a few huge rows hold most of a layer's variance. `jaxsim.outliers` finds them.
 
     >>> x = np.random.default_rng(0).normal(size=(200, 8))
@@ -132,8 +134,11 @@ def probe_accuracy(
     """
     layers, is_set = one_or_many(x, "x", layer_axis)
     inputs = checked_inputs([layers], mask, reduce, feature_axis)
+    inputs, checked_labels = with_labels(inputs, labels, num_classes, layers)
     measure = ProbeAccuracy(ridge).with_groups(as_groups(groups, layers, inputs), inputs)
-    one_hot = _one_hot_layer(as_labels(labels, num_classes, layers, inputs), inputs)
+    one_hot = _one_hot_layer(checked_labels, inputs)
+    if groups is None:
+        warn_if_rows_are_repeated([layers], inputs)
     warn_if_outliers_dominate([layers], inputs)
     inputs = narrowed(inputs, remove_offsets=True)
     inputs = replace(inputs, sides=(*inputs.sides, (one_hot,)), axes=(*inputs.axes, None))
@@ -143,6 +148,13 @@ def probe_accuracy(
 
 def _one_hot_layer(labels: Labels, inputs: Inputs) -> AnyArray:
     """Return the one-hot labels in a shape that the call's `reduce` and `feature_axis` turn into a row a sample."""
+    input_bytes = sum(x.size for x in inputs.sides[0]) * inputs.dtype.itemsize
+    require_memory(
+        len(labels.codes) * labels.classes * inputs.dtype.itemsize,
+        allowed_bytes(None, input_bytes, inputs.hardware.capacity),
+        f"A probe for {labels.classes:,} classes of {len(labels.codes):,} samples",
+        "Use fewer samples, or only the frequent classes.",
+    )
     one_hot = labels.codes[:, None] == np.arange(labels.classes)[None, :]
     if is_traced(one_hot):  # A label that is out of range makes its row NaN, and so the result.
         one_hot = jnp.where(one_hot.any(axis=1, keepdims=True), one_hot, np.float32("nan"))

@@ -85,6 +85,7 @@ def _checked_mask(sets: list[Layers], mask: AnyArray | None, layout: Layout) -> 
                 raise ValueError(f"{layers.describe(shapes.index(shape))} has shape {shape}, {problem}")
     if layout.reduce != "flatten":
         _warn_if_layouts_differ(sets, layout)
+        _warn_if_channels_come_first(sets, layout)
     return mask
 
 
@@ -121,6 +122,21 @@ def _warn_if_layouts_differ(sets: list[Layers], layout: Layout) -> None:
         f"{described[0]} and {described[1]}, but feature_axis={layout.feature_axis} applies to both. If their features "
         "are on different axes, as for NCHW images beside tokens, pool each with its own feature_axis first."
     )
+
+
+def _warn_if_channels_come_first(sets: list[Layers], layout: Layout) -> None:
+    """Warn of a layer of square feature maps whose last axis, by default, is taken for the features."""
+    has_tokens = any(len(shape) == 3 for layers in sets for shape in layers.shapes)  # That has its own warning.
+    if layout.feature_axis != -1 or has_tokens:
+        return
+    for layers in sets:
+        for i, shape in enumerate(layers.shapes):
+            if len(shape) == 4 and shape[1] != shape[2] == shape[3]:
+                warn(
+                    f"{layers.describe(i)} has shape {shape}, like images with their channels first, but its last axis "
+                    "is read as the features. Pass feature_axis=1, or feature_axis=3 if that axis is meant."
+                )
+                return
 
 
 def _problem_with(shape: Shape, row_shape: Shape, mask: Shape | None, layout: Layout, first: Layers) -> str | None:

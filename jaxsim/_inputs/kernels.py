@@ -38,10 +38,10 @@ def as_kernels(center: bool, **named: Any) -> list[AnyArray]:
     kernels = colocate([as_activations(k, name) for name, k in named.items()])
     for name, k in zip(named, kernels, strict=True):
         if k.ndim < 2 or k.shape[-1] != k.shape[-2]:
-            raise ValueError(
-                f"{name} must be a Gram matrix of shape (..., n, n), but has shape {k.shape}. "
-                "jaxsim.gram.linear makes one from features."
-            )
+            remedy = "jaxsim.gram.linear makes one from features."
+            if k.ndim == 1:
+                remedy = "scipy.spatial.distance.squareform makes one from the vector that pdist gives."
+            raise ValueError(f"{name} must be a matrix of shape (..., n, n), but has shape {k.shape}. {remedy}")
     shapes = [k.shape for k in kernels]
     same_samples = len({shape[-1] for shape in shapes}) == 1
     if not same_samples or not _leading_axes_broadcast(shapes):

@@ -1,7 +1,7 @@
 """Checks class labels and neighbourhood sizes."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,9 +11,13 @@ import numpy as np
 from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._inputs.layers import Layers, indexes_of, require_one_order
 from jaxsim._inputs.rows import Inputs
+from jaxsim._inputs.weights import without_zero_weights
 
 # These are NumPy's codes for signed and unsigned integers, booleans, Unicode, bytes, objects and variable-width text.
 _LABEL_KINDS = "iubUSOT"
+# PyTorch and transformers give this label to the tokens that no loss should read. Among other negative labels it is one
+# more class.
+_IGNORED = -100
 
 
 @jax.tree_util.register_dataclass
@@ -30,10 +34,11 @@ class Labels:
     classes: int = field(metadata={"static": True})
 
 
-def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inputs) -> Labels:
+def with_labels(inputs: Inputs, labels: Any, num_classes: int | None, layers: Layers) -> tuple[Inputs, Labels]:
     """Check the labels against the layers, and encode them with one integer for each row.
 
-    With reduce="tokens" there may be one label for each position, or one for each sequence.
+    With reduce="tokens" there may be one label for each position, or one for each sequence. The inputs come back with
+    the rows masked whose label is −100.
     """
     if num_classes is not None and not (is_integer(num_classes) and num_classes >= 2):
         raise ValueError(f"num_classes must be an integer of at least 2, but is {num_classes!r}.")
@@ -53,8 +58,12 @@ def as_labels(labels: Any, num_classes: int | None, layers: Layers, inputs: Inpu
         labels = xp.broadcast_to(labels[:, None], (len(labels), rows // len(labels)))
     labels = labels.ravel()
     if traced:
-        return _encode_traced(labels, num_classes)
-    return _encode_on_host(labels, num_classes, inputs, shape)
+        return inputs, _encode_traced(labels, num_classes)
+    if labels.dtype.kind == "i" and np.unique(labels[labels < 0]).tolist() == [_IGNORED]:
+        is_labelled = labels != _IGNORED
+        inputs = replace(inputs, mask=without_zero_weights(inputs.mask, is_labelled.reshape(shape)))
+        labels = np.where(is_labelled, labels, labels.max())
+    return inputs, _encode_on_host(labels, num_classes, inputs, shape)
 
 
 def _encode_traced(labels: Any, num_classes: int | None) -> Labels:

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import combinations
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxsim._inputs.arrays import AnyArray, as_activations, is_mapping
@@ -80,7 +81,13 @@ class Layers:
         else:
             stack = self.arrays[0]
             leading_axes = (slice(None),) * self.axis
-            arrays = (stack[(*leading_axes, np.asarray(indices))],)
+            index = (*leading_axes, np.asarray(indices))
+            spec = jax.typeof(stack).sharding.spec if isinstance(stack, jax.Array) else ()
+            if spec and spec[self.axis] is not None:  # The chosen layers may not divide among those devices.
+                whole = jax.P(*spec[: self.axis], None, *spec[self.axis + 1 :])
+                arrays = (stack.at[index].get(out_sharding=jax.typeof(stack).sharding.update(spec=whole)),)
+            else:
+                arrays = (stack[index],)
         return replace(self, names=tuple(self.names[i] for i in indices), arrays=arrays)
 
 

@@ -38,9 +38,7 @@ def warn_if_square_matrices(sets: list[Layers]) -> None:
         if layers.axis is not None:
             continue
         for i, x in enumerate(layers.arrays):
-            shape = x.shape
-            is_square = len(shape) == 2 and shape[0] == shape[1]
-            if is_square and shape[0] >= _SMALLEST_MATRIX and is_on_the_host(x) and _looks_symmetric(x):
+            if is_symmetric_matrix(x):
                 warn(
                     f"{layers.describe(i)} is a symmetric {len(x):,} x {len(x):,} matrix, but its columns are read as "
                     "features. To compare distance matrices, use jaxsim.gram.rsa, and for kernels, jaxsim.gram.cka."
@@ -48,8 +46,10 @@ def warn_if_square_matrices(sets: list[Layers]) -> None:
                 return
 
 
-def _looks_symmetric(x: Any) -> bool:
-    """Return whether the top left corner of a square matrix is symmetric, and not constant off its diagonal."""
+def is_symmetric_matrix(x: Any) -> bool:
+    """Return whether `x` is square and on the host, and its top left corner is symmetric and not constant."""
+    if x.ndim != 2 or x.shape[0] != x.shape[1] or len(x) < _SMALLEST_MATRIX or not is_on_the_host(x):
+        return False
     corner = np.asarray(x)[:_CORNER_SIZE, :_CORNER_SIZE].astype(float)
     above_diagonal = corner[np.triu_indices(len(corner), 1)]
     varies = (above_diagonal != above_diagonal[0]).any()
@@ -102,16 +102,15 @@ def warn_if_many_lengths(inputs: Inputs) -> None:
 
 
 def warn_if_mask_holds_weights(mask: Any) -> None:
-    """Warn if a mask of floats has several positive values, or is traced, so that its values cannot be read."""
-    if mask is None:
+    """Warn if a mask of floats has several positive values. Under `jit` they cannot be read."""
+    if mask is None or is_traced(mask):
         return
     mask = as_array(mask, "mask", allow_empty=True)
-    if not jnp.issubdtype(mask.dtype, jnp.floating):
+    if not (jnp.issubdtype(mask.dtype, jnp.floating) and getattr(mask, "is_fully_addressable", True)):
         return
-    remedy = "To weigh the rows, pass it as sample_weight. If it only marks the rows that count, pass mask > 0."
-    if is_traced(mask):
-        warn(f"mask holds floats, whose values cannot be checked under jit. Every entry above 0 counts alike. {remedy}")
-    elif getattr(mask, "is_fully_addressable", True):
-        values = np.asarray(mask)
-        if len(np.unique(values[values > 0])) > 1:
-            warn(f"mask holds several values above 0, and they all count alike. {remedy}")
+    values = np.asarray(mask)
+    if len(np.unique(values[values > 0])) > 1:
+        warn(
+            "mask holds several values above 0, and they all count alike. To weigh the rows, pass it as sample_weight. "
+            "If it only marks the rows that count, pass mask > 0."
+        )

@@ -54,6 +54,13 @@ def can_stay_on_its_card(x: Any) -> bool:
     return False
 
 
+def is_in_backward() -> bool:
+    """Return whether PyTorch is in a backward pass, where checkpointing runs parts of a model again."""
+    from torch.utils.module_tracker import ModuleTracker
+
+    return ModuleTracker().is_bw
+
+
 def borrowed(x: Any) -> jax.Array:
     """Return the tensor as a JAX array on the same device, which shares the tensor's memory where it can."""
     import torch

@@ -7,11 +7,12 @@ Openers and readers refuse a file with a TypeError, whose text `reading` puts af
 """
 
 import pickle
+import re
 import struct
 import zipfile
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -122,21 +123,11 @@ def _load_weights_only(path: Path) -> Any:
         )
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        if "Unsupported operand 149" in str(error):  # 149 is the opcode FRAME, which came with protocol 4.
-            raise TypeError(
-                "it was saved with pickle_protocol=4 or later, which PyTorch reads only in a way that could run code. "
-                "Save it with the default protocol."
-            ) from None
-        if "GLOBAL numpy" in str(error):
-            raise TypeError(
-                "it holds NumPy values, and to unpickle those could run code. Save NumPy arrays, such as the results "
-                "of capture.collect, with numpy.savez; or make tensors of them first."
-            ) from None
+    except pickle.UnpicklingError as error:  # PyTorch's own text advises loading the file in a way that runs code.
         raise TypeError(
-            "it is not a file of tensors alone, and loading other objects could run code. Save a tensor, or a plain "
-            "dict or list of tensors, with torch.save."
-        ) from None
+            "it holds more than tensors in plain dicts and lists, such as NumPy values, or it was saved with another "
+            "pickle_protocol. Loading that could run code. Save tensors with torch.save, or arrays with numpy.savez."
+        ) from error
 
 
 def _torch_readers(node: Any, depth: int) -> OrderedDict[Any, Any] | Reader | None:
@@ -188,7 +179,7 @@ def _open_folder(path: Path, open_files: ExitStack) -> Contents:
         warn(f"{path} holds .npy files, so its .safetensors files are not read. Keep them in separate folders.")
 
     unindexed = {file.stem: partial(memory_map, file) for file in npy_files if file.name not in index}
-    unindexed_names, unindexed_readers = _in_layer_order(unindexed)
+    unindexed_names, unindexed_readers = _in_layer_order(_with_chunks_joined(unindexed))
     if not index:
         return unindexed_names, unindexed_readers
 
@@ -197,6 +188,26 @@ def _open_folder(path: Path, open_files: ExitStack) -> Contents:
     for name, reader in unindexed_readers.items():
         readers.setdefault(name, reader)
     return tuple(readers), readers
+
+
+def _with_chunks_joined(readers: dict[str, Reader]) -> dict[str, Reader]:
+    """Join the files that hold consecutive rows of one layer, and whose names say which, as thingsvision's do."""
+    chunks_by_layer: dict[str, list[tuple[int, int, str]]] = {}
+    for name in readers:
+        if match := re.fullmatch(r"(.+)_(\d+)-(\d+)", name):
+            chunks_by_layer.setdefault(match[1], []).append((int(match[2]), int(match[3]), name))
+
+    def joined(names: Sequence[str]) -> np.ndarray:
+        return np.concatenate([readers[name]() for name in names])
+
+    layers = dict(readers)
+    for layer, chunks in chunks_by_layer.items():
+        starts, ends, names = zip(*sorted(chunks), strict=True)
+        are_consecutive = len(chunks) > 1 and starts == (0, *ends[:-1]) and layer not in readers
+        if are_consecutive and all(readers[name]().shape[:1] == (end - start,) for start, end, name in chunks):
+            layers = {name: reader for name, reader in layers.items() if name not in names}
+            layers[layer] = partial(joined, names)
+    return dict(sorted(layers.items()))
 
 
 def _open_shards(path: Path, open_files: ExitStack) -> Contents:
@@ -266,17 +277,13 @@ def names_in(path: Path) -> tuple[str, ...]:
 def reading(what: object) -> Iterator[None]:
     """Turn a failure to read a file into a ValueError that names `what` was being read.
 
-    A TypeError is the refusal of an opener or reader, and keeps its text. The error for a missing or forbidden file
-    passes unchanged.
+    A TypeError is the refusal of an opener or reader. The error for a missing or forbidden file passes unchanged.
     """
     try:
         yield
     except (PermissionError, FileNotFoundError):
         raise
     except TypeError as error:
-        raise ValueError(f"Cannot read {what}: {error}") from None
+        raise ValueError(f"Cannot read {what}: {error}") from error
     except _DAMAGED_FILE_ERRORS as error:
-        if "pickle" in str(error) or "Python objects" in str(error):
-            raise ValueError(f"Cannot read {what}: it holds pickled objects. Save arrays of numbers.") from None
-        cause = str(error).partition(". ")[0]
-        raise ValueError(f"Cannot read {what}: it is cut off, pickled or in another format ({cause}).") from None
+        raise ValueError(f"Cannot read {what}, which may be cut off or in another format: {error}") from error

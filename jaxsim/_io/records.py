@@ -6,6 +6,7 @@ A record is the dict that such a file holds. Its keys are a stored format: see d
 import dataclasses
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -23,8 +24,9 @@ from jaxsim._analysis.interval import Interval
 from jaxsim._analysis.labels.profile import Profile
 from jaxsim._analysis.permutation import PairwisePermutationTest, PermutationTest
 from jaxsim._inputs.arrays import is_traced, to_numpy
+from jaxsim._measures.adapters import MeasureName
 from jaxsim._measures.bounds import Envelope
-from jaxsim._results import LayerMatrix, LayerSeries
+from jaxsim._results import LayerMatrix, LayerSeries, described
 
 FORMAT_VERSION = 1
 
@@ -54,6 +56,8 @@ _STATIC_FIELD_TYPES = {
     "measure": str,
     "within": bool,
 }
+# A named tuple has these as attributes beside its fields. Files of earlier releases lack them.
+_DESCRIPTIONS = ("measure", "level")
 
 
 def record_of(result: Result) -> dict[str, Any]:
@@ -64,7 +68,11 @@ def record_of(result: Result) -> dict[str, Any]:
         raise TypeError("This result is being traced. Return it from jit, and save it outside.")
     has_float64 = any(to_numpy(leaf).dtype == np.float64 for leaf in jax.tree.leaves(result))
     dtype = "float64" if has_float64 else "float32"
-    return {"result": type(result).__name__, "dtype": dtype, **_fields_of(result)}
+    record = {"result": type(result).__name__, "dtype": dtype, **_fields_of(result)}
+    record |= {name: getattr(result, name) for name in _DESCRIPTIONS if hasattr(result, name)}
+    if isinstance(record.get("measure"), MeasureName):
+        record["measure_range"] = np.array(record["measure"].range)
+    return record
 
 
 def _fields_of(result: Result) -> dict[str, Any]:
@@ -124,7 +132,13 @@ def _build_result(result_class: Any, stored_fields: Mapping[str, Any], dtype: ty
             fields[name] = as_array(np.array(stored, np.int32))
         else:
             fields[name] = as_array(np.array(stored, dtype))
-    return result_class(**fields)
+    if "measure_range" in stored_fields and "measure" in fields:
+        fields["measure"] = MeasureName(fields["measure"])
+        fields["measure"].range = tuple(map(float, stored_fields["measure_range"]))
+    names = [name for name in _DESCRIPTIONS if hasattr(result_class, name) and name not in fields]
+    description = {name: stored_fields[name] for name in names if name in stored_fields}
+    result = result_class(**fields)
+    return described(result, **description) if description else result
 
 
 def _options_of(stored: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -197,6 +211,8 @@ def write_whole(writers: Mapping[Path | None, Callable[[Path], Any]]) -> None:
             draft_folder = draft_folders.enter_context(tempfile.TemporaryDirectory(dir=target.parent))
             drafts[target] = Path(draft_folder, path.name)
             write(drafts[target])
+            if target.exists():
+                shutil.copymode(target, drafts[target])
         for target, draft in drafts.items():
             os.replace(draft, target)
 

@@ -30,10 +30,8 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def matmul(
-    x: Float[Array, "... i j"], y: Float[Array, "... j k"], algorithm: Algorithm = None
-) -> Float[Array, "... i k"]:
-    """Multiply two matrices at full precision, unless a faster float32 `algorithm` is asked for.
+def matmul(x: Float[Array, "... _j"], y: Float[Array, "..."], algorithm: Algorithm = None) -> Float[Array, "..."]:
+    """Return `x @ y` at full precision, unless a faster float32 `algorithm` is asked for.
 
     JAX's own default is TF32 on GPUs and bfloat16 on TPUs.
     """

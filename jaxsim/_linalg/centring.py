@@ -59,7 +59,7 @@ class RowMask:
             return x
         return jnp.where(rows(self.keep, 0)[:, None], x, 0)
 
-    def first_row(self, row: Callable[[Any], Array]) -> Float[Array, " features"]:
+    def first_row(self, row: Callable[[Any], Array]) -> Float[Array, "*layers features"]:
         """Return the first unmasked row on any device, as a constant. `row(i)` must read this device's row i."""
         if self.keep is None:
             index = 0

@@ -56,18 +56,21 @@ def tall_penalties(s: Float[Array, " r"], shifts: Float[Array, " penalties"], sa
     )
 
 
-def wide_form(
-    x: Float[Array, "n d"], shifts: Float[Array, " penalties"], row_mask: RowMask
-) -> tuple[Float[Array, "n n"], Penalties]:
-    """Return Z = U and its κ and w, for a centred layer that has about as many features as rows, or more."""
+def wide_form(x: Float[Array, "n d"], row_mask: RowMask) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
+    """Return the singular values and Z = U, for a centred layer that has about as many features as rows, or more."""
     n, d = x.shape
     square = qr(x.T, mode="r").T if d > n else pad_to(x, n)
     u, s, _ = svd(square)
     # The null space holds the vector of ones, which the intercept fits exactly, and the masked rows. Both are removed.
     u = row_mask.zero_masked(u)
     u = row_mask.zero_masked(u - safe_divide(u.sum(axis=0, keepdims=True), row_mask.count.astype(u.dtype)))
+    return s, u
+
+
+def wide_penalties(s: Float[Array, " n"], shifts: Float[Array, " penalties"]) -> Penalties:
+    """Return κ and w for Z = U, from the singular values and the values of λ."""
     weights = safe_divide(shifts[:, None], without_null(s)[None] ** 2 + shifts[:, None])
-    return u, Penalties(identity=jnp.zeros_like(shifts), weights=weights)
+    return Penalties(identity=jnp.zeros_like(shifts), weights=weights)
 
 
 class LeftOut(NamedTuple):

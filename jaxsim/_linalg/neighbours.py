@@ -137,7 +137,7 @@ def nearest(
 def _nearest_among(
     candidates: Bool[Array, " n"],
     query: Int[Array, ""],
-    x: Float[Array, "n d+1"],
+    x: Float[Array, "n columns"],
     is_zero: Bool[Array, " n"],
     sizes: Sequence[int],
 ) -> tuple[Int[Array, " k"], Bool[Array, ""]]:
@@ -182,7 +182,7 @@ def _largest(x: Float[Array, "... n"], k: int) -> tuple[Float[Array, "... k"], I
     return lax.optimization_barrier(values), lax.optimization_barrier(indices)
 
 
-def _search_space(directions: Directions, row_mask: RowMask) -> Float[Array, "n d+1"]:
+def _search_space(directions: Directions, row_mask: RowMask) -> Float[Array, "n columns"]:
     """Return vectors, with a bias in a last column, such that xᵢ·xⱼ + biasⱼ orders the rows j as the cosine does.
 
     If all rows point nearly the same way, their cosines round to a few values near 1. The distances of the unit

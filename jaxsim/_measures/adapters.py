@@ -56,7 +56,7 @@ class FunctionMeasure(RowMeasure):
     array_names: tuple[str, ...]
     arrays: tuple[Any, ...]
 
-    def compare(self, x: Array, y: Array, mask: Array | None) -> Float[Array, ""]:
+    def compare(self, x: Array, y: Array, mask: Array | None) -> Any:
         options = dict(self.constants) | dict(zip(self.array_names, self.arrays, strict=True))
         if mask is not None:
             options["mask"] = mask

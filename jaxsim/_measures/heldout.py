@@ -18,9 +18,13 @@ from jaxsim._inputs.arrays import AnyArray
 from jaxsim._inputs.groups import NO_GROUP, Groups
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import fused_sum, safe_divide
+from jaxsim._linalg.spectra import without_null
 from jaxsim._measures.base import BaseMeasure, Finished, Sums, option
 
 _AUTO_RIDGES = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0)
+# One huge feature can hold nearly all the variance, and every penalty above then smothers the other features. So "auto"
+# also tries this share of the median direction's variance, where that is less.
+_SHARE_OF_MEDIAN = 0.03
 
 SINGLE_ROWS_MARK = "jaxsim_leaves_out_single_rows"
 """The name by which a fit without groups shows in a traced program, so that it can be found in a user's measure."""
@@ -35,16 +39,27 @@ class Bins:
         size: The places in each bin.
         rows: The row at each place. None stands for consecutive groups of `size` rows, however many rows there are.
         groups: The group at each place, or `NO_GROUP` where there is no row.
+        members: The bin and the number of each group.
     """
 
     size: int = field(metadata={"static": True})
     rows: Int[AnyArray, "bins size"] | None = None
     groups: Int[AnyArray, "bins size"] | None = None
+    members: Int[AnyArray, "groups 2"] | None = None
 
     @staticmethod
     def of(groups: Groups) -> "Bins":
         rows = groups.packed()
-        return Bins(rows.shape[1], rows, np.where(rows == NO_GROUP, NO_GROUP, groups.codes[rows]))
+        placed = np.where(rows == NO_GROUP, NO_GROUP, groups.codes[rows])
+        bins = np.zeros(groups.count, np.int32)
+        bins[placed[placed != NO_GROUP]] = np.nonzero(placed != NO_GROUP)[0]
+        return Bins(rows.shape[1], rows, placed, members=np.stack([bins, np.arange(groups.count, dtype=np.int32)], 1))
+
+    def all_members(self, samples: int) -> Int[AnyArray, "groups 2"]:
+        """Return the bin and the number of each group, where there are so many rows."""
+        if self.members is None:
+            return np.arange(self.count(samples), dtype=np.int32)[:, None].repeat(2, axis=1)
+        return self.members
 
     def count(self, samples: int) -> int:
         """Return the number of bins, where there are so many rows."""
@@ -81,8 +96,23 @@ class HeldOutFit(BaseMeasure):
             raise ValueError(f"ridge must be 'auto' or a positive number that is not traced, but is {self.ridge!r}.")
 
     @property
-    def ridges(self) -> tuple[float, ...]:
+    def fixed_ridges(self) -> tuple[float, ...]:
+        """The penalties that do not depend on the layer. They come first among its `ridges`."""
         return _AUTO_RIDGES if self.ridge == "auto" else (float(self.ridge),)
+
+    @property
+    def ridge_count(self) -> int:
+        return len(self.fixed_ridges) + (self.ridge == "auto")
+
+    def ridges(self, s: Float[Array, " r"]) -> Float[Array, " penalties"]:
+        """Return the penalties for a layer with these singular values, as shares of its variance."""
+        fixed = jnp.array(self.fixed_ridges, s.dtype)
+        if self.ridge != "auto":
+            return fixed
+        squares = without_null(s) ** 2
+        median = jnp.sort(squares, descending=True)[jnp.sum(squares > 0) // 2]
+        lowest = _SHARE_OF_MEDIAN * safe_divide(median, squares.sum())
+        return jnp.append(fixed, jnp.minimum(lowest, fixed[0]))
 
     def with_groups(self, groups: Groups | None, inputs: Inputs) -> Self:
         """Return the measure ready to run. Without `groups`, each entry of the first axis is a group."""
@@ -100,7 +130,7 @@ class HeldOutFit(BaseMeasure):
         # Summing each row first keeps the sums short. XLA would merge two plain sums into one.
         return fused_sum(residuals**2, 1).sum()
 
-    def choose(self, errors: Float[Array, " penalties"]) -> Float[Array, ""]:
+    def choose(self, errors: Float[Array, " penalties"], ridges: Float[Array, " penalties"]) -> Float[Array, ""]:
         """Return the core. The error of a penalty is infinite where rounding would decide it."""
         least = errors.min()
         if self.groups.rows is None and self.groups.size == 1:
@@ -142,8 +172,8 @@ class BestRidge(HeldOutFit):
 
     name = "fit_map"
 
-    def choose(self, errors: Float[Array, " penalties"]) -> Float[Array, ""]:
-        best = jnp.array(self.ridges, errors.dtype)[errors.argmin()]
+    def choose(self, errors: Float[Array, " penalties"], ridges: Float[Array, " penalties"]) -> Float[Array, ""]:
+        best = ridges[errors.argmin()]
         return jnp.where(jnp.isfinite(errors.min()), best, jnp.inf)
 
     def finish(self, sums: Sums) -> Finished:

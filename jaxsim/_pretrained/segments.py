@@ -85,8 +85,13 @@ def _segments_of_text(all_spans: list[Spans]) -> list[np.ndarray]:
     if not all(map(len, covering)):
         return [np.full(len(spans), -1) for spans in all_spans]
     boundaries = reduce(np.intersect1d, map(_boundaries, covering))
-    # A tokeniser that truncates on the left has no tokens for the start of the text.
+    # A tokeniser that truncates on the left has no tokens for the start of the text. If it starts within a token of
+    # another, by more than a space, the first segment is not whole either.
     first_character = max(spans[0, 0] for spans in covering)
+    first_starts = [start for spans in covering for start in spans[spans[:, 1] > first_character][:1, 0]]
+    if len(boundaries) and min(first_starts) < first_character - 1:
+        first_character = boundaries[0]
+        boundaries = boundaries[1:]
 
     all_ids = []
     for spans in all_spans:

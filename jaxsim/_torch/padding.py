@@ -97,6 +97,9 @@ class _Batch:
         if not tensors or not all(isinstance(x, torch.Tensor) and x.ndim > 0 and x.numel() > 0 for x in tensors):
             return None
 
+        if layout.reduce == "flatten" and any(x.ndim > 2 + (layer_axis is not None) for x in tensors):
+            return None  # Whether positions may be flattened depends on the true number of samples.
+
         shapes = []
         for layers in sets.values():
             _map_layers(lambda x, axes: shapes.append(tuple(x.shape[i] for i in axes)), layers, layout, layer_axis)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from jaxsim._inputs.tensors import is_in_backward
 from jaxsim._results import LayerSeries
 from jaxsim._torch.loss import TorchLoss
 from jaxsim._torch.saved import Outline, Saved, outline_of
@@ -60,7 +61,8 @@ class RunningLoss(torch.nn.Module):
             A scalar tensor. While the first batches fill the moments it rises, since few rows give too high a score.
 
         Raises:
-            RuntimeError: Inside `torch.nn.DataParallel`, whose copies of a module lose their state after each call.
+            RuntimeError: Inside `torch.nn.DataParallel`, whose copies of a module lose their state after each call;
+                or in the backward pass, if the call is inside a checkpointed function.
             TypeError: As `running_init` does.
             ValueError: As `running_init` and `running_loss` do.
         """
@@ -68,6 +70,11 @@ class RunningLoss(torch.nn.Module):
             raise RuntimeError(
                 "DataParallel would forget the state of a RunningLoss after each step. Call the loss outside the "
                 "model's forward, or use DistributedDataParallel."
+            )
+        if self.training and is_in_backward():
+            raise RuntimeError(
+                "Checkpointing runs this RunningLoss a second time, when its state has moved on, so its gradient would "
+                "be wrong. Call the loss outside the checkpointed function."
             )
         state = self._state
         if state is None:

@@ -15,6 +15,12 @@ from jaxsim._types import Scalar
 # none of the part that would take it further away.
 _FREE_GROWTH = math.log(1.5)
 _HELD_GROWTH = math.log(2)
+# A layer whose features begin with a smaller spread than this has yet to find its size, as an adapter that starts at
+# zero has. A pull towards that size would keep it from learning, so it may grow until its features have a spread of 1.
+_TINY_SPREAD = 0.01
+
+SPREAD_OF_ZEROS = 1e-12
+"""The first spread of a repelled layer that began as a constant."""
 
 
 def growth_since(first_spreads: Float[Array, " layers"], spreads: Float[Array, " layers"]) -> Float[Array, " layers"]:
@@ -75,7 +81,10 @@ def pull_to_first_size(
     log_growth = jnp.log(growth)
     # The spread of a few rows is uncertain, so it may stray further.
     free_growth = _FREE_GROWTH + safe_divide(1, batch.totals.rows - 1)
-    excess = log_growth - jnp.clip(log_growth, -free_growth, free_growth)
+    unit_spreads = np.sqrt(batch.contents.layer_widths).astype(growth.dtype)
+    is_tiny = first_spreads < _TINY_SPREAD * unit_spreads
+    room = jnp.where(is_tiny, jnp.log(growth_since(first_spreads, jnp.asarray(unit_spreads))), 0)
+    excess = log_growth - jnp.clip(log_growth, -free_growth, room + free_growth)
     # The gradient of a logarithm has no bound, so a batch that happens to be nearly constant would get a huge one.
     excess = excess * jnp.minimum(growth, 1)
 

@@ -137,7 +137,7 @@ class RunningState(Restorable):
         pooled: The running means, spreads and second moments of the layers. A layer's spread is the square root of its
             total variance. Its flag `finite` is false if the last batch was far from these moments in that layer.
         first_spreads: Each layer's spread after the first five steps, or when it first was not constant. With `repel`
-            it is always the latter.
+            it is the spread of the first batch of several rows, and at least 1e-12.
         polar_factors: For NBS and its distances, the polar factor of each pair's cross-covariance at the last refresh.
             Otherwise None.
         slopes: For the other built-in measures that need a solver or whiten a layer, the loss's derivative for each

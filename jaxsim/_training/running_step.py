@@ -19,7 +19,7 @@ from jaxsim._measures.base import Summary, Sums
 from jaxsim._moments.merging import merge, normalised, term
 from jaxsim._moments.moments import Moments, Products, Totals
 from jaxsim._placement import replicated, unsharded
-from jaxsim._training.drift import growth_since, pull_to_first_size, without_drift
+from jaxsim._training.drift import SPREAD_OF_ZEROS, growth_since, pull_to_first_size, without_drift
 from jaxsim._training.outliers import layers_in_use
 from jaxsim._training.pooled import Pooling, scores_and_slopes, surrogate, with_derivative_of
 from jaxsim._training.running_state import VERSION, Pooled, RunningState
@@ -169,9 +169,13 @@ def _scored(
     else:
         scores, slopes = exact(pooled)
     values = jnp.where(batch_counts, scores, state.values)
-    # A repelled layer moves so fast that its moments often start afresh, and its size would creep with each new start.
-    takes_new_size = batch_counts & starts_to_vary if options.repel else layer_is_new
-    return replace(state, values=values, first_spreads=jnp.where(takes_new_size, spreads, state.first_spreads)), slopes
+    if options.repel:
+        # A repelled layer moves so fast that its moments often start afresh. Its size must not creep with each start.
+        is_first = batch_counts & (state.first_spreads == 0) & (pooled.totals.rows > 1)
+        first_spreads = jnp.where(is_first, jnp.maximum(spreads, SPREAD_OF_ZEROS), state.first_spreads)
+    else:
+        first_spreads = jnp.where(layer_is_new, spreads, state.first_spreads)
+    return replace(state, values=values, first_spreads=first_spreads), slopes
 
 
 def _refreshed(is_due: Bool[Array, ""], solve: Callable[[Moments], T], pooled: Moments, last: Any) -> T:

@@ -358,7 +358,10 @@ def test_other_kinds_of_tensors():
 
 def test_files_that_pytorch_cannot_read_safely(tmp_path, monkeypatch):
     torch.save({"x": torch.ones(3, 2)}, tmp_path / "run.pt", pickle_protocol=4)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="saved with pickle_protocol=4"):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(ValueError, match="saved with another pickle_protocol"),
+    ):
         jaxsim.io.load(tmp_path / "run.pt")
     torch.save({"x": torch.ones(3, 2)}, tmp_path / "run.pt")
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1+cpu"))

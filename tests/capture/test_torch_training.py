@@ -192,6 +192,16 @@ def test_what_cannot_stand_for_a_skipped_module():
         net(X)
 
 
+def test_layer_drop_that_cannot_be_followed_is_refused():
+    net = Net(skipped={0, 1, 2})
+    net.layerdrop = 0.1
+    with pytest.raises(ValueError, match="If LayerDrop skipped them all"), capture.hooks(net, layers=["embed", "h.?"]):
+        net(X)
+    net.skipped = {1}
+    with pytest.raises(ValueError, match="the module that you call"), capture.hooks(net, layers="h.?"):
+        net.forward(X)
+
+
 def test_the_blocks_of_a_speech_model_have_their_features_last():
     import transformers
 

@@ -12,6 +12,7 @@ from data import normal, shapes, slow
 import jaxsim
 from jaxsim import JaxsimWarning, objectives
 from jaxsim._cli.main import size
+from jaxsim._engine import driver
 from jaxsim._engine.cross import CrossPlan
 from jaxsim._engine.planner import make_plan
 from jaxsim._engine.problem import ProblemShape
@@ -72,6 +73,28 @@ def test_memory_stays_under_the_limit(name, n, widths, mebibytes):
         return jaxsim.pairwise(a, b, measure=name, mask=mask, memory_limit=mebibytes << 20)
 
     assert working_memory(f, shapes(n, widths), shapes(n, widths), np.ones(n, bool)) <= mebibytes << 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "hardware, name, n, widths, mebibytes",
+    [
+        ("cpu", "cka", 4096, [1024], 24),
+        ("cpu", "nbs", 2048, [256] * 6, 32),
+        ("gpu", "nbs", 2048, [256] * 6, 32),
+        ("gpu", "ridge_cca", 1024, [256] * 4, 16),
+    ],
+)
+def test_the_estimate_of_memory_bounds_the_program_with_a_margin(
+    hardware, name, n, widths, mebibytes, plan, monkeypatch
+):
+    """The solvers' work decides these estimates. The margin is for the workspaces that a compiler does not report."""
+    plan(hardware)
+    plans = []
+    monkeypatch.setattr(driver, "make_plan", lambda *arguments: plans.append(make_plan(*arguments)) or plans[-1])
+    f = partial(jaxsim.pairwise, measure=name, memory_limit=mebibytes << 20)
+    compiled = working_memory(f, shapes(n, widths), shapes(n, widths))
+    assert 0.15 < compiled / (4 * plans[-1].entries) < 0.6
 
 
 @pytest.mark.slow

@@ -58,6 +58,8 @@ def test_what_pool_segments_refuses():
         pool_segments({"a": X, "b": X[:, :5]}, IDS, num_segments=4)
     with pytest.raises(ValueError, match="needs an axis of sequences"):
         pool_segments(X[0], IDS[0], num_segments=4)
+    with pytest.raises(ValueError, match="Pooling into 1,000,000,000 segments needs"):
+        pool_segments(X, IDS, num_segments=10**9)
     with pytest.raises(TypeError, match="must hold integers"):
         pool_segments(X, IDS > 0, num_segments=4)
 
@@ -80,6 +82,8 @@ def test_tensors_keep_their_gradients():
     close(pooled.detach(), MEANS)
     close(x.grad, 2 * SHARES.swapaxes(1, 2) @ MEANS)
     close(halved.detach(), SHARES @ torch.tensor(X).bfloat16().double().numpy())
+    compiled = torch.compile(lambda x: pool_segments(x, torch.tensor(IDS), num_segments=4)[0], backend="eager")
+    assert torch.equal(compiled(x), pooled)
     assert torch.equal(mask, torch.tensor(MEMBERS.any(axis=2)))
 
 
@@ -90,9 +94,10 @@ def test_tensors_keep_their_gradients():
         ([(0, 1), (0, 2), (1, 2), (2, 3)], [(0, 1), (1, 2), (2, 3)], [[0, 0, 0, 1], [0, 0, 1]]),
         ([(0, 2), (2, 3), (3, 5), (5, 6)], [(0, 0), (0, 2), (3, 5)], [[0, 1, 1, -1], [-1, 0, 1]]),
         ([(0, 2), (2, 5), (5, 9)], [(3, 5), (6, 7)], [[-1, 0, -1], [0, -1]]),
+        ([(0, 5), (5, 9)], [(3, 5), (6, 9)], [[-1, 0], [-1, 0]]),
         ([], [(0, 0), (0, 0)], [[], [-1, -1]]),
     ],
-    ids=["words", "bytes across characters", "white space", "cut off at both ends", "no text"],
+    ids=["words", "bytes across characters", "white space", "cut off at both ends", "cut off within a word", "no text"],
 )
 def test_common_segments(a, b, expected):
     assert [ids.tolist() for ids in common_segments(a, b)] == expected

@@ -75,7 +75,7 @@ def test_damaged_files(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", [".npz", ""])
 def test_object_arrays_are_never_unpickled(tmp_path, kind):
-    with pytest.raises(ValueError, match="pickled objects"):
+    with pytest.raises(ValueError, match="Cannot read .*[Oo]bject"):
         load(saved(tmp_path, kind, {"x": np.array([{}, {}])}))
 
 

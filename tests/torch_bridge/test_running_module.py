@@ -5,6 +5,7 @@ import io
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from benchmarks import reference
 torch = pytest.importorskip("torch")
 safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.models
+
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from jaxsim.torch import RunningLoss  # noqa: E402
 
@@ -87,13 +90,13 @@ def test_a_restored_or_cast_module_goes_on_exactly(started):
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_distributed_checkpoint_loads_into_a_module_that_has_seen_a_batch(started, tmp_path):
-    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import load, save
 
-    checkpoint.save(started.state_dict(), checkpoint_id=tmp_path)
+    save(started.state_dict(), checkpoint_id=tmp_path)
     model = holder()
     step(model, np.s_[:3])
     tensors = model.state_dict()
-    checkpoint.load(tensors, checkpoint_id=tmp_path)
+    load(tensors, checkpoint_id=tmp_path)
     model.load_state_dict(tensors)
     assert torch.equal(saved(model), saved(started))
 
@@ -131,6 +134,10 @@ def test_what_it_refuses(started):
     arrays["header"] = torch.tensor(list(b'{"version": 2}'), dtype=torch.uint8)
     with pytest.raises(ValueError, match="needs a later release"):
         RunningLoss().set_extra_state(torch.tensor(list(safetensors.save(arrays)), dtype=torch.uint8))
+    student = X[:, :14].clone().requires_grad_()
+    loss = partial(holder()["loss"], teachers=[Y[:, :14]] * 2)
+    with pytest.raises(RuntimeError, match="outside the checkpointed function"):
+        checkpoint(lambda x: loss({"unused": x[..., :2], "block": x}), student, use_reentrant=False).backward()
     with pytest.raises(RuntimeError, match="DataParallel would forget"):
         started["loss"]._replicate_for_data_parallel()([X], [Y])
 

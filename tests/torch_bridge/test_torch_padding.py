@@ -73,6 +73,8 @@ def test_lengths_that_would_be_padded_alike_are_still_refused():
         loss(x[:, :9], y[:, :9], mask=torch.tensor(MASK[:, :8]))
     with pytest.raises(ValueError, match="so 3 samples"):
         loss(x[:4], y[:3])
+    with pytest.raises(ValueError, match="must be told what a sample is"):
+        loss(x.repeat(2, 1, 1)[:, :4], y.repeat(2, 1, 1)[:, :4], reduce=None)
 
 
 def test_a_share_of_a_whole_batch():

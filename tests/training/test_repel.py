@@ -48,6 +48,15 @@ def test_a_layer_that_changed_its_size_is_pulled_back(factor, sign):
     assert np.vdot(gradient, factor * x) == pytest.approx(pull, rel=1e-4)
 
 
+@pytest.mark.parametrize("first_size", [0, 1e-3])
+def test_a_layer_that_begins_near_zero_may_grow_to_an_ordinary_size(first_size):
+    x = np.float32(reference.center(X[0]) / X[0].std())
+    state = start(measure="cka", decay=0)
+    for size in (first_size, 0.02):
+        state = step(state, size * x, Y[0])[2]
+    assert abs(np.vdot(step(state, x, Y[0])[1], x)) < 1e-5 and np.vdot(step(state, 3 * x, Y[0])[1], 3 * x) > 1
+
+
 def test_a_new_start_keeps_the_first_size():
     state = start(measure="cka")
     for offset in [0] * 6 + [100] * 3:

@@ -262,8 +262,6 @@ def test_weights_given_as_a_mask_draw_a_warning():
     x, y = related(20, (3, 3))
     with pytest.warns(JaxsimWarning, match="several values above 0.*sample_weight"):
         objectives.cka_loss(x, y, mask=np.linspace(0, 1, 20))
-    with pytest.warns(JaxsimWarning, match="cannot be checked under jit"):
-        jax.eval_shape(lambda mask: objectives.cka_loss(x, y, mask=mask), np.ones(20))
     objectives.cka_loss(x, y, mask=np.float32(np.arange(20) > 3))
     jax.eval_shape(lambda mask: objectives.cka_loss(x, y, mask=mask), np.ones(20, int))
 

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxsim._analysis.labels.per_layer import cosine_separations, fisher_ratios, neighbourhoods
 from jaxsim._inputs.checks import gather_inputs
-from jaxsim._inputs.labels import as_labels, as_sizes
+from jaxsim._inputs.labels import as_sizes, with_labels
 from jaxsim._inputs.layers import one_or_many
 from jaxsim._inputs.rows import Reduce
 from jaxsim._results import LayerSeries, per_layer_result
@@ -59,7 +59,8 @@ def fisher_ratio(
     """
     layers, is_set = one_or_many(z, "z", layer_axis)
     inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=True)
-    ratios = fisher_ratios(inputs, as_labels(labels, num_classes, layers, inputs))
+    inputs, checked_labels = with_labels(inputs, labels, num_classes, layers)
+    ratios = fisher_ratios(inputs, checked_labels)
     return per_layer_result(ratios, layers.names, "fisher_ratio", is_set)
 
 
@@ -107,7 +108,8 @@ def cosine_separation(
     """
     layers, is_set = one_or_many(z, "z", layer_axis)
     inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False, sees_lengths=False)
-    ratios = cosine_separations(inputs, as_labels(labels, num_classes, layers, inputs))
+    inputs, checked_labels = with_labels(inputs, labels, num_classes, layers)
+    ratios = cosine_separations(inputs, checked_labels)
     return per_layer_result(ratios, layers.names, "cosine_separation", is_set)
 
 
@@ -161,7 +163,8 @@ def label_entropy(
     """
     layers, is_set = one_or_many(z, "z", layer_axis)
     inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False, sees_lengths=False)
-    result = neighbourhoods(layers, inputs, as_labels(labels, num_classes, layers, inputs), as_sizes(k))
+    inputs, checked_labels = with_labels(inputs, labels, num_classes, layers)
+    result = neighbourhoods(layers, inputs, checked_labels, as_sizes(k))
     entropies = result.per_sample if per_sample else result.entropy
     return per_layer_result(_shaped_like_k(entropies, k), layers.names, "label_entropy", is_set, k=list(as_sizes(k)))
 
@@ -214,7 +217,8 @@ def label_order(
     """
     layers, is_set = one_or_many(z, "z", layer_axis)
     inputs = gather_inputs([layers], mask, reduce, feature_axis, shift=False, sees_lengths=False)
-    result = neighbourhoods(layers, inputs, as_labels(labels, num_classes, layers, inputs), as_sizes(k))
+    inputs, checked_labels = with_labels(inputs, labels, num_classes, layers)
+    result = neighbourhoods(layers, inputs, checked_labels, as_sizes(k))
     return per_layer_result(_shaped_like_k(result.order, k), layers.names, "label_order", is_set, k=list(as_sizes(k)))
 
 

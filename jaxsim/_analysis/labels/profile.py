@@ -13,7 +13,7 @@ from jaxsim._engine import CallOptions, scores
 from jaxsim._extras import requires_extra
 from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
-from jaxsim._inputs.labels import as_labels, as_sizes
+from jaxsim._inputs.labels import as_sizes, with_labels
 from jaxsim._inputs.layers import layer_sets, warn_if_guessed
 from jaxsim._inputs.rows import Inputs, Reduce
 from jaxsim._measures.base import BaseMeasure
@@ -154,10 +154,10 @@ def profile(
     layer_set = sets[0]
     # The measures of cosines need the raw layers. The others ignore translation, and take them without their offsets.
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
+    inputs, checked_labels = with_labels(inputs, labels, num_classes, layer_set)
     warn_if_outliers_dominate(sets, inputs)
     raw = narrowed(inputs, remove_offsets=False)
     sizes = as_sizes(k)
-    checked_labels = as_labels(labels, num_classes, layer_set, raw)
     warn_if_guessed(layer_set.names)
     shifted = narrowed(inputs, remove_offsets=True)
 
@@ -178,7 +178,7 @@ def profile(
     )
 
 
-def _adjacent_scores(inputs: Inputs, measure: BaseMeasure, layer_count: int) -> Float[Array, " layers-1"]:
+def _adjacent_scores(inputs: Inputs, measure: BaseMeasure, layer_count: int) -> Float[Array, " pairs"]:
     """Score each layer against the next. A single layer gives an empty array."""
     pairs = tuple((i, i + 1) for i in range(layer_count - 1))
     if not pairs:

@@ -16,8 +16,8 @@ from jaxsim._capture.pytorch.skipped import NamedCalls, chains_around, with_skip
 from jaxsim._capture.recorder import Recorder
 from jaxsim._capture.shared import calls_by_alias
 from jaxsim._capture.suspects import warn_if_samples_are_not_first
-from jaxsim._inputs.names import select
-from jaxsim._inputs.tensors import dense
+from jaxsim._inputs.names import listed, select
+from jaxsim._inputs.tensors import dense, is_in_backward
 
 _HIDDEN_ADVICE = "TorchScript runs no hooks. Capture the model from before torch.jit.script or torch.jit.trace."
 
@@ -90,6 +90,11 @@ class Listener:
         self.ran_compiled = any(call.is_compiled for _, call in calls)
         if is_whole_model:
             for chain in self.chains:
+                if not any(name in chain for name, _ in calls) and self._is_under_layer_drop(chain[0]):
+                    raise ValueError(
+                        f"None of {listed(chain, 3)} ran in this call, so their layers are not known. If LayerDrop "
+                        "skipped them all, set its rate to 0. Otherwise choose layers that run."
+                    )
                 calls = with_skipped_blocks(calls, chain, self.chosen, self.tree)
 
         for name, call in calls:
@@ -113,11 +118,22 @@ class Listener:
         return call.part.array is not None and id(call.module) in self._names_by_id
 
     def _take_stray_call(self, call: taps.Call) -> None:
-        """Keep the output of a call that comes from one of the model's methods, or from checkpointing."""
-        if self._counts(call):
-            name = self._names_by_id[id(call.module)]
-            if name in self.chosen:
-                self.layers[name] = _dense(call.part.array, model_input=None)
+        """Keep the output of a call that comes from one of the model's methods, and not from checkpointing."""
+        if not self._counts(call) or is_in_backward():
+            return
+        name = self._names_by_id[id(call.module)]
+        if call.ends is not None and self._is_under_layer_drop(name):
+            raise ValueError(
+                f"{name!r} is under LayerDrop, and skipped blocks show only in a call of the hooked module itself. "
+                "Give capture.hooks the module that you call, and call it as module(...)."
+            )
+        if name in self.chosen:
+            self.layers[name] = _dense(call.part.array, model_input=None)
+
+    def _is_under_layer_drop(self, block: str) -> bool:
+        """Return whether the innermost module that can call this block skips blocks at random."""
+        callers = [self.tree.modules[name] for name in self.tree.ancestors(block) if name in self.tree.modules]
+        return modules.has_layer_drop(callers[-1] if callers else self.model)
 
     def _time_first(self, layers: OrderedDict[str, Any], calls: NamedCalls) -> list[str]:
         """Return the layers that begin with the positions and samples of a module that has `batch_first=False`.

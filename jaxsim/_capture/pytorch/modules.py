@@ -72,6 +72,13 @@ def has_features_last(module: torch.nn.Module) -> bool:
     return any(isinstance(inner, torch.nn.Linear) for inner in module.modules())
 
 
+def has_layer_drop(module: torch.nn.Module) -> bool:
+    """Return whether a module skips blocks at random, by the names that transformers and torchaudio give that rate."""
+    owners = (module, getattr(module, "config", None))
+    rates = [getattr(owner, name, 0) for owner in owners for name in ("layerdrop", "layer_drop")]
+    return module.training and any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
 def varies_in_train_mode(module: torch.nn.Module) -> bool:
     """Return whether train mode makes a module random, or dependent on the batch."""
     if getattr(module, "track_running_stats", False):

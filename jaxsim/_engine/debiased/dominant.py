@@ -49,7 +49,7 @@ def added_by(
     gathered_rows = [from_all_devices(banks) for banks in sides]
 
     def border_of_block(block: Any) -> Added:
-        def entries_of(layer: Layer, gathered: Array | None) -> Float[Array, "apart+1 block"]:
+        def entries_of(layer: Layer, gathered: Array | None) -> Float[Array, "border block"]:
             def of_chunk(chunk: Any) -> Array:
                 x = rest.zero_masked(layer.window(blocks, block, chunk), blocks.cutter(block))
                 return border_entries(x, rows_apart(layer, chunk, gathered))
