@@ -1,10 +1,12 @@
 """Checks the shapes in jaxtyping's annotations, under `--jaxtyping-packages=jaxsim,shape_checks.checked`.
 
-A full type checker would also refuse NumPy's arrays where `Array` is written, which `jit` accepts.
+A full type checker would also refuse NumPy's arrays where `Array` is written, which `jit` accepts. An axis such
+as "1+permutations" may have any size, since no other argument need give that number.
 """
 
 import functools
 import inspect
+import re
 from typing import Any
 
 from jaxtyping import AbstractArray, Shaped
@@ -13,7 +15,7 @@ from jaxtyping import AbstractArray, Shaped
 def checked(function):
     signature = inspect.signature(function)
     shapes = {
-        name: Shaped[Any, annotation.dim_str]
+        name: Shaped[Any, re.sub(r"\w+[-+]\w+", "_", annotation.dim_str)]
         for name, annotation in function.__annotations__.items()
         if isinstance(annotation, type) and issubclass(annotation, AbstractArray)
     }

@@ -65,7 +65,12 @@ def units_of(inputs: Inputs) -> tuple[Units, Units, UnitMask]:
     return x, y, rows.mask.reshape(x.shape[:2])
 
 
-def row_products(k_rows: Units, k_columns: Units, l_rows: Units, l_columns: Units) -> PerUnit:
+def row_products(
+    k_rows: Float[Array, "units rows d"],
+    k_columns: Float[Array, "units positions d"],
+    l_rows: Float[Array, "units rows e"],
+    l_columns: Float[Array, "units positions e"],
+) -> PerUnit:
     """Return Σ Kᵢⱼ Lᵢⱼ over each unit's rows i and all rows j, where Kᵢⱼ = k_rowsᵢ · k_columnsⱼ, and L is alike.
 
     It forms K and L where they are smaller than the product of the features.

@@ -11,6 +11,7 @@ from itertools import combinations
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.arrays import AnyArray, as_activations, is_mapping
@@ -85,7 +86,7 @@ class Layers:
             spec = jax.typeof(stack).sharding.spec if isinstance(stack, jax.Array) else ()
             if spec and spec[self.axis] is not None:  # The chosen layers may not divide among those devices.
                 whole = jax.P(*spec[: self.axis], None, *spec[self.axis + 1 :])
-                arrays = (stack.at[index].get(out_sharding=jax.typeof(stack).sharding.update(spec=whole)),)
+                arrays = (jnp.asarray(stack).at[index].get(out_sharding=jax.typeof(stack).sharding.update(spec=whole)),)
             else:
                 arrays = (stack[index],)
         return replace(self, names=tuple(self.names[i] for i in indices), arrays=arrays)

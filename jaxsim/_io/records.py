@@ -134,7 +134,8 @@ def _build_result(result_class: Any, stored_fields: Mapping[str, Any], dtype: ty
             fields[name] = as_array(np.array(stored, dtype))
     if "measure_range" in stored_fields and "measure" in fields:
         fields["measure"] = MeasureName(fields["measure"])
-        fields["measure"].range = tuple(map(float, stored_fields["measure_range"]))
+        lowest, highest = map(float, stored_fields["measure_range"])
+        fields["measure"].range = lowest, highest
     names = [name for name in _DESCRIPTIONS if hasattr(result_class, name) and name not in fields]
     description = {name: stored_fields[name] for name in names if name in stored_fields}
     result = result_class(**fields)

@@ -54,7 +54,7 @@ class Solver:
         return self.method == "eigh" and self.hardware.lapack and bool(self.graded)
 
 
-def by_svd(c: Batch) -> Norms:
+def by_svd(c: Float[Array, "*pairs i j"]) -> Float[Array, " *pairs"]:
     """Return the nuclear norms as sums of singular values."""
     return singular_values(c).sum(-1)
 

@@ -72,6 +72,7 @@ def test_what_pool_segments_refuses():
 
 
 @pytest.mark.models
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # PyTorch's compiler draws it itself.
 def test_tensors_keep_their_gradients():
     import torch
 
@@ -82,7 +83,8 @@ def test_tensors_keep_their_gradients():
     close(pooled.detach(), MEANS)
     close(x.grad, 2 * SHARES.swapaxes(1, 2) @ MEANS)
     close(halved.detach(), SHARES @ torch.tensor(X).bfloat16().double().numpy())
-    compiled = torch.compile(lambda x: pool_segments(x, torch.tensor(IDS), num_segments=4)[0], backend="eager")
+    ids = torch.tensor(IDS)
+    compiled = torch.compile(lambda x: pool_segments(x, ids, num_segments=4)[0], backend="eager")
     assert torch.equal(compiled(x), pooled)
     assert torch.equal(mask, torch.tensor(MEMBERS.any(axis=2)))
 
