@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxsim._inputs.arrays import is_traced, to_numpy
+from jaxsim._inputs.arrays import is_on_the_host, is_traced, to_numpy
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs, as_stack
 from jaxsim._warn import warn
@@ -114,7 +114,8 @@ def _read(
 ) -> np.ndarray:
     """Return some features of these rows of one layer. Of positions that are pooled, the last counted one is read."""
     x = layers.arrays[index if layers.axis is None else 0]
-    if isinstance(x, jax.Array) and len(x.sharding.device_set) > 1:  # A mesh can refuse to gather rows.
+    # A mesh can refuse to gather rows, and on a CPU, NumPy reads them without a copy or a compilation.
+    if isinstance(x, jax.Array) and (len(x.sharding.device_set) > 1 or is_on_the_host(x)):
         x = to_numpy(x)
     stack = inputs.layout.arrange(as_stack(x, layers.axis))
     last_positions = np.full(len(rows), stack.shape[2] - 1)
