@@ -16,6 +16,7 @@ from jaxsim._engine.problem import CallOptions
 from jaxsim._engine.shuffles import Shuffles
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.dependence import warn_if_rows_are_repeated
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.mistakes import warn_if_tied
 from jaxsim._inputs.pairs import as_matrix
@@ -60,6 +61,8 @@ def score_pair(measure: BaseMeasure, x: Any, y: Any, mask: Any, reduce: Reduce, 
 def score_sets(sets: list[Layers], inputs: Inputs, measure: BaseMeasure, options: CallOptions) -> Float[Array, "..."]:
     """Score the checked layers of a call, with the errors and warnings that name a layer."""
     measure = checked_measure(measure, sets, inputs, pairs=options.pairs)
+    if isinstance(measure, DebiasedCKA) and len(sets) == 2:
+        warn_if_rows_are_repeated(sets, inputs, "Average the repeats, or use stats.interval with groups=.")
     inputs = narrowed(inputs, remove_offsets=measure.centred, trace_first=lambda x: scores(x, measure, options))
     result = _run(inputs, measure, options, None)
     if result.tied_shares is not None and isinstance(measure, BreaksTies):

@@ -126,6 +126,7 @@ def debiased_cka(
             memory.
 
     Warns:
+        JaxsimWarning: If many rows are copies of others, as the repeats of a stimulus are. They raise the score.
         JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
             like a mistake, such as a symmetric matrix in place of features.
 

@@ -25,6 +25,7 @@ _MIN_COPIES = 0.2
 _MIN_DISTINCT_ROWS = 16
 _MIN_DISTINCT_VALUES = 32
 _MIN_WIDTH = 4
+_PASS_GROUPS = "Pass each row's stimulus as groups=. If the copies are independent samples, pass groups=np.arange(n)."
 
 
 def warn_if_rows_are_dependent(sets: list[Layers], inputs: Inputs) -> None:
@@ -45,7 +46,7 @@ def warn_if_rows_are_dependent(sets: list[Layers], inputs: Inputs) -> None:
     )
 
 
-def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs) -> bool:
+def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs, remedy: str = _PASS_GROUPS) -> bool:
     """Warn, and return True, if many rows of a set's last layer are copies, which resemble each other in every set."""
     mask = _readable_mask(inputs)
     if mask is None:
@@ -62,8 +63,8 @@ def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs) -> bool:
             continue
         warn(
             f"In {layers.describe(last)}, {len(copies):,} of {len(counted):,} rows are copies of others, as the "
-            "repeats of a stimulus are. The rows are taken to be independent, so unrelated data can score high. Pass "
-            "the stimulus of each row as groups=. If the copies are independent samples, pass groups=np.arange(n)."
+            "repeats of a stimulus are. The rows are taken to be independent, so unrelated data can score high. "
+            f"{remedy}"
         )
         return True
     return False

@@ -263,7 +263,11 @@ class Moments:
 
     def select(self, contents: Contents, places: list[list[int]]) -> "Moments":
         """Return a part of these moments. `places` says, by side, which of their layers the new `contents` has."""
-        numbers = [i + side * self.contents.y_start for side, side_places in enumerate(places) for i in side_places]
+        x_places = places[0]
+        y_places = places[-1]
+        numbers = list(x_places)
+        if len(places) == 2:
+            numbers += [self.contents.y_start + j for j in y_places]
         covariances = []
         for number, is_held in zip(numbers, contents.has_covariance, strict=True):
             covariances.append(self.products.covariances[number] if is_held else None)
@@ -276,7 +280,7 @@ class Moments:
                 blocks[strip.layer, j] = (matrix, slice(start, start + y_widths[j]))
         crosses = []
         for i, j in contents.pairs:
-            matrix, columns = blocks[places[0][i], places[-1][j]]
+            matrix, columns = blocks[x_places[i], y_places[j]]
             crosses.append(matrix[:, columns])
 
         totals = self.totals._replace(frames=tuple(self.totals.frames[number] for number in numbers))

@@ -32,7 +32,7 @@ class Options:
     decay: float
     refresh: int
     drop_outliers: bool
-    repel: bool
+    repel: bool = False
 
     def loss(self, scores: Float[Array, " pairs"], weights: Float[Array, " pairs"]) -> Scalar:
         """Return the loss that follows from the pairs' scores."""
