@@ -150,7 +150,8 @@ def test_a_function_with_an_argument_of_that_name_still_gets_it():
 
 @pytest.mark.slow
 def test_the_warning_reads_pooled_stacked_and_sharded_layers():
-    x, y = (normal(16, 3, 40, seed=seed).repeat(4, axis=0) for seed in (0, 1))
+    # The noise keeps the neighbours from being copies, which have a warning of their own.
+    x, y = (normal(16, 3, 40, seed=seed).repeat(4, axis=0) + normal(64, 3, 40, seed=seed + 2) / 10 for seed in (0, 1))
     rows = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
     with pytest.warns(JaxsimWarning, match="neighbouring rows resemble each other"):
         stats.interval(*jax.device_put((x, y), rows), reduce="mean", mask=np.tile([1, 1, 0], (64, 1)))
