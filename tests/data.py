@@ -1,5 +1,7 @@
 """Seeded inputs for the tests."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import jax
@@ -61,6 +63,18 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextmanager
+def running_ranks(script, folder, ranks):
+    """Run `script folder rank` for each rank beside the block, and then wait for all to succeed."""
+    processes = [subprocess.Popen([sys.executable, script, folder, str(rank)]) for rank in range(ranks)]
+    try:
+        yield
+        assert [process.wait() for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def hard_layers(n, seed=0):

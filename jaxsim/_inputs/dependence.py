@@ -34,7 +34,7 @@ def warn_if_rows_are_dependent(sets: list[Layers], inputs: Inputs) -> None:
     if mask is None or warn_if_rows_are_repeated(sets, inputs):
         return
     counted = np.flatnonzero(mask.any(axis=1))
-    firsts = np.unique(np.linspace(0, len(counted) - 2, _PAIRS).astype(int))
+    firsts = _pairs_to_read(len(counted) - 1)
     dependent = _layers_alike(sets, counted[np.concatenate([firsts, firsts + 1])], mask, inputs)
     if not dependent:
         return
@@ -57,9 +57,10 @@ def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs, remedy: str = 
         originals, copies = _copies_among(_read(layers, last, counted, mask, inputs, _FEATURES_OF_A_COPY))
         if len(copies) < _MIN_COPIES * len(counted):
             continue
-        chosen = np.unique(np.linspace(0, len(copies) - 1, _PAIRS).astype(int))
+        chosen = _pairs_to_read(len(copies))
+        paired_rows = counted[np.concatenate([originals[chosen], copies[chosen]])]
         others = [other for other in sets if other is not layers]
-        if others and not _layers_alike(others, counted[np.r_[originals[chosen], copies[chosen]]], mask, inputs):
+        if others and not _layers_alike(others, paired_rows, mask, inputs):
             continue
         warn(
             f"In {layers.describe(last)}, {len(copies):,} of {len(counted):,} rows are copies of others, as the "
@@ -68,6 +69,11 @@ def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs, remedy: str = 
         )
         return True
     return False
+
+
+def _pairs_to_read(count: int) -> np.ndarray:
+    """Return the places of some evenly spaced pairs among so many."""
+    return np.unique(np.linspace(0, count - 1, _PAIRS).astype(int))
 
 
 def _readable_mask(inputs: Inputs) -> np.ndarray | None:

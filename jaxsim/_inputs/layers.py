@@ -11,7 +11,6 @@ from itertools import combinations
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsim._inputs.arrays import AnyArray, as_activations, is_mapping
@@ -80,16 +79,22 @@ class Layers:
         if self.axis is None:
             arrays = tuple(self.arrays[i] for i in indices)
         else:
-            stack = self.arrays[0]
-            leading_axes = (slice(None),) * self.axis
-            index = (*leading_axes, np.asarray(indices))
-            spec = jax.typeof(stack).sharding.spec if isinstance(stack, jax.Array) else ()
-            if spec and spec[self.axis] is not None:  # The chosen layers may not divide among those devices.
-                whole = jax.P(*spec[: self.axis], None, *spec[self.axis + 1 :])
-                arrays = (jnp.asarray(stack).at[index].get(out_sharding=jax.typeof(stack).sharding.update(spec=whole)),)
-            else:
-                arrays = (stack[index],)
+            arrays = (_take_from_stack(self.arrays[0], indices, self.axis),)
         return replace(self, names=tuple(self.names[i] for i in indices), arrays=arrays)
+
+
+def _take_from_stack(stack: AnyArray, indices: Sequence[int], axis: int) -> AnyArray:
+    leading_axes = (slice(None),) * axis
+    index = (*leading_axes, np.asarray(indices))
+    if not isinstance(stack, jax.Array):
+        return stack[index]
+    sharding = jax.typeof(stack).sharding
+    if not sharding.spec or sharding.spec[axis] is None:
+        return stack[index]
+    # The chosen layers may not divide among the devices of that axis, so each device gets them all.
+    spec = list(sharding.spec)
+    spec[axis] = None
+    return stack.at[index].get(out_sharding=sharding.update(spec=jax.P(*spec)))
 
 
 def list_length(names: Sequence[str]) -> int | None:

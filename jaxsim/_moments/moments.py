@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxsim._inputs.rows import x_and_y
 from jaxsim._inputs.tokens import Tokens
 from jaxsim._linalg.basics import add_compensated, outer, safe_divide, safe_sqrt
 from jaxsim._linalg.contraction import BFLOAT16_RUN, Operand, Passes, cross_product, self_product
@@ -263,8 +264,7 @@ class Moments:
 
     def select(self, contents: Contents, places: list[list[int]]) -> "Moments":
         """Return a part of these moments. `places` says, by side, which of their layers the new `contents` has."""
-        x_places = places[0]
-        y_places = places[-1]
+        x_places, y_places = x_and_y(places)
         numbers = list(x_places)
         if len(places) == 2:
             numbers += [self.contents.y_start + j for j in y_places]
@@ -280,7 +280,8 @@ class Moments:
                 blocks[strip.layer, j] = (matrix, slice(start, start + y_widths[j]))
         crosses = []
         for i, j in contents.pairs:
-            matrix, columns = blocks[x_places[i], y_places[j]]
+            stored_pair = x_places[i], y_places[j]
+            matrix, columns = blocks[stored_pair]
             crosses.append(matrix[:, columns])
 
         totals = self.totals._replace(frames=tuple(self.totals.frames[number] for number in numbers))

@@ -90,8 +90,10 @@ def pair_scores(
     """
     if ranks.is_in_a_group():
         sets, pairs, order = in_order_of_names(sets, pairs or ((0, 0),), measure.symmetric)
-        weights = None if weights is None else weights[order]
-        return _pair_scores_in_a_group(sets, pairs, measure, batch_options, weights, undefined)[np.argsort(order)]
+        if weights is not None:
+            weights = weights[order]
+        sorted_scores = _pair_scores_in_a_group(sets, pairs, measure, batch_options, weights, undefined)
+        return sorted_scores[np.argsort(order)]
 
     per_example = bool(batch_options.per_example)
     memory_limit = batch_options.memory_limit

@@ -2,12 +2,11 @@
 
 import copy
 import gc
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 
 import pytest
+from data import running_ranks
 
 from jaxsim import JaxsimWarning, capture
 
@@ -140,14 +139,8 @@ def test_names_are_those_of_the_state_dict_under_a_checkpoint_wrapper():
 
 @pytest.mark.timeout(600)
 def test_two_ranks_give_the_one_process_gradient_of_a_loss_on_hooked_layers(tmp_path):
-    command = [sys.executable, Path(__file__).with_name("hooked_ranks.py"), tmp_path]
-    processes = [subprocess.Popen([*command, str(rank)]) for rank in range(RANKS)]
-    try:
+    with running_ranks(Path(__file__).with_name("hooked_ranks.py"), tmp_path, RANKS):
         expected = trained(None, None)
-        assert [process.wait() for process in processes] == [0] * RANKS
-    finally:
-        for process in processes:
-            process.kill()
     for rank in range(RANKS):
         found = torch.load(tmp_path / f"{rank}.pt")
         assert "Give capture.hooks the DistributedDataParallel itself" in found.pop("refusal")

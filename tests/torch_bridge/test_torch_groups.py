@@ -1,14 +1,12 @@
 """Pooled losses in PyTorch: micro-batches, running moments, and the ranks of a process group."""
 
 import io
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-from data import close, compilations, related, relative
+from data import close, compilations, related, relative, running_ranks
 from pretrained import BERT, states
 
 from benchmarks import reference
@@ -61,14 +59,8 @@ def test_two_ranks_give_the_one_process_gradient(tmp_path):
 
     x, y = (states(BERT)[i][:1024, :128] for i in (4, 6))
     np.save(tmp_path / "layers.npy", [x, y])
-    command = [sys.executable, Path(__file__).with_name("two_ranks.py"), tmp_path]
-    processes = [subprocess.Popen([*command, str(rank)]) for rank in range(RANKS)]
-    try:
+    with running_ranks(Path(__file__).with_name("two_ranks.py"), tmp_path, RANKS):
         expected = results(x, y, None)
-        assert [process.wait() for process in processes] == [0] * RANKS
-    finally:
-        for process in processes:
-            process.kill()
     for rank in range(RANKS):
         by_cut = torch.load(tmp_path / f"{rank}.pt")
         assert by_cut[300].keys() == expected.keys()

@@ -140,7 +140,7 @@ class Listener:
 
         With as many positions as samples the shape tells nothing, so only that module and those around it count.
         """
-        found = {}
+        found = set()
         for module_name, call in calls:
             output = call.part.array
             if not modules.is_time_first(call.module) or isinstance(output, PackedSequence) or output.ndim != 3:
@@ -148,7 +148,7 @@ class Listener:
             around = {module_name, *self.tree.ancestors(module_name)}
             for name, x in layers.items():
                 if x.ndim > 2 and x.shape[:2] == output.shape[:2] and (x.shape[0] != x.shape[1] or name in around):
-                    found[name] = None
+                    found.add(name)
         return [name for name in layers if name in found]
 
     def _in_one_layout(self, layers: OrderedDict[str, Any]) -> OrderedDict[str, Any]:
