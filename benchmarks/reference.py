@@ -54,8 +54,18 @@ def hsic_by_quadruples(x, y):
     return np.mean([k[i, j] * (l[i, j] + l[q, r] - 2 * l[i, q]) for i, j, q, r in quadruples])
 
 
-def debiased_cka(x, y):
-    return cosine(u_center(gram(x)), u_center(gram(y)))
+def center_between_groups(k, groups):
+    """Keep the entries between different groups, less their least-squares fit by a term for each row and column."""
+    groups = np.asarray(groups)
+    is_between = groups[:, None] != groups[None]
+    fit = np.linalg.solve(np.diag(is_between.sum(axis=1)) + is_between, np.sum(k * is_between, axis=1))
+    return (k - fit[:, None] - fit[None]) * is_between
+
+
+def debiased_cka(x, y, groups=None):
+    if groups is None:
+        return cosine(u_center(gram(x)), u_center(gram(y)))
+    return cosine(center_between_groups(gram(x), groups), center_between_groups(gram(y), groups))
 
 
 def rbf(x, bandwidth=1.0):

@@ -87,7 +87,7 @@ def permutation_test(
             CPU, and at a quarter of an accelerator's memory.
         groups: An id for each sample, or with `reduce="tokens"` for each sequence or position. Samples with the same
             id are permuted together, and the groups may differ in size. The ids cannot be traced.
-            `heldout_r2` leaves out the same groups.
+            `heldout_r2` and `debiased_cka` get the same groups.
         mask: The samples or positions that count.
         reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
         feature_axis: The axis of the features.
@@ -159,7 +159,7 @@ def pairwise_permutation_test(
             CPU, and at a quarter of an accelerator's memory.
         groups: An id for each sample, or with `reduce="tokens"` for each sequence or position. Samples with the same
             id are permuted together, and the groups may differ in size. The ids cannot be traced.
-            `heldout_r2` leaves out the same groups.
+            `heldout_r2` and `debiased_cka` get the same groups.
         mask: The samples or positions that count.
         reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
         feature_axis: The axis of the features.
@@ -293,7 +293,7 @@ def pairwise_standard_error(
             CPU, and at a quarter of an accelerator's memory.
         groups: An id for each sample, or with `reduce="tokens"` for each sequence or position. Samples with the same
             id are kept together, and the groups may differ in size. The ids cannot be traced.
-            `heldout_r2` leaves out the same groups. Your own function must then take `mask=`.
+            `heldout_r2` and `debiased_cka` get the same groups. Your own function must then take `mask=`.
         mask: The samples or positions that count.
         reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
         feature_axis: The axis of the features.
@@ -368,7 +368,7 @@ def difference(
             CPU, and at a quarter of an accelerator's memory.
         groups: An id for each sample, or with `reduce="tokens"` for each sequence or position. Samples with the same
             id are kept together, and the groups may differ in size. The ids cannot be traced.
-            `heldout_r2` leaves out the same groups. Your own function must then take `mask=`.
+            `heldout_r2` and `debiased_cka` get the same groups. Your own function must then take `mask=`.
         mask: The samples or positions that count.
         reduce: What becomes of the position axes: "flatten", "mean", "first", "last" or "tokens".
         feature_axis: The axis of the features.

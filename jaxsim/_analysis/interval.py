@@ -8,10 +8,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxsim._analysis.jackknife import PerUnit, UnitMask, Units, leave_one_out, row_products, units_of, within_products
-from jaxsim._inputs.groups import as_sequences
+from jaxsim._inputs.groups import NO_GROUP, as_sequences
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import eps, matmul, safe_divide, safe_sqrt
 from jaxsim._measures.debiased import DebiasedCKA
+from jaxsim._measures.grouped import kernel_offsets
 from jaxsim._placement import unsharded
 
 # Debiased CKA needs four units, and the jackknife leaves one out.
@@ -28,8 +29,6 @@ _SAMPLED_UNITS = 16
 
 # What is left of a sum must exceed this many rounding errors of what was subtracted, to stand well clear of them.
 _MIN_REMAINDER_ROUNDINGS = 1e3
-# This stands in for a divisor of zero that cancels (see `_Kernel.of`).
-_NEARLY_ZERO = 0.01
 
 
 class _IntervalNumbers(NamedTuple):
@@ -66,34 +65,11 @@ class _Kernel(NamedTuple):
 
     @staticmethod
     def of(x: Units, mask: UnitMask) -> "_Kernel":
-        """Find the offsets that make each row of the kernel sum to 0, for a centred layer `x` of n rows.
-
-        Let row i lie in a unit of m rows. Let aᵢ be Σⱼ xᵢ·xⱼ over the rows j of the other units, U the sum of the
-        offsets of this unit, and T the sum of all offsets. The row sums to 0 if
-
-            aᵢ + (n − m) uᵢ + (T − U) = 0.                                                      (1)
-
-        Summing (1) over the unit, with A = Σ aᵢ, gives
-
-            U = −(A + m T) / (n − 2m).                                                          (2)
-
-        Summing (2) over all units gives
-
-            T = −Σ (A / (n − 2m)) / (1 + Σ m / (n − 2m)).                                       (3)
-        """
-        m = mask.sum(axis=1).astype(x.dtype)
-        n = m.sum()
+        """Return the kernel of a centred layer."""
         # All rows sum to 0, so those of the other units sum to minus those of this unit.
-        row_outside = -jnp.sum(x * x.sum(axis=1, keepdims=True), axis=2)  # aᵢ
-        unit_outside = row_outside.sum(axis=1)  # A
-        # A unit with half of the rows has n − 2m = 0. That zero cancels, so a small number can take its place.
-        divisor = jnp.where(n == 2 * m, _NEARLY_ZERO, n - 2 * m)
-
-        total_offset = -jnp.sum(unit_outside / divisor) / (1 + jnp.sum(m / divisor))  # T, by (3)
-        other_offsets = total_offset + (unit_outside + m * total_offset) / divisor  # T − U, by (2)
-        offsets = -(row_outside + other_offsets[:, None]) * safe_divide(1, n - m)[:, None]  # uᵢ, by (1)
-
-        offsets = jnp.where(mask, offsets, 0)[..., None]
+        outside = -jnp.sum(x * x.sum(axis=1, keepdims=True), axis=2)
+        codes = jnp.where(mask, jnp.arange(len(mask))[:, None], NO_GROUP)
+        offsets = kernel_offsets(outside.ravel(), codes.ravel(), len(mask)).reshape(*mask.shape, 1)
         ones = mask[..., None].astype(x.dtype)
         return _Kernel(
             rows=jnp.concatenate([x, offsets, ones], axis=2),

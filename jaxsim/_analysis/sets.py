@@ -9,7 +9,9 @@ from jaxsim._inputs.pairs import matched
 from jaxsim._inputs.rows import Inputs, Reduce, x_and_y
 from jaxsim._limits import check_limit
 from jaxsim._measures.base import BaseMeasure
-from jaxsim._measures.registry import MeasureLike, plain_options, resolve
+from jaxsim._measures.debiased import DebiasedCKA
+from jaxsim._measures.heldout import HeldOutFit
+from jaxsim._measures.registry import MeasureLike, builtin_name, plain_options, resolve
 from jaxsim._results import LayerMatrix, LayerSeries
 from jaxsim._types import ArrayInput, LayerSet
 
@@ -19,6 +21,7 @@ def pairwise(
     b: LayerSet | None = None,
     *,
     measure: MeasureLike = "cka",
+    groups: ArrayInput | None = None,
     memory_limit: int | None = None,
     mask: ArrayInput | None = None,
     reduce: Reduce = "flatten",
@@ -37,6 +40,9 @@ def pairwise(
         b: Another such set, of the same samples. By default it is `a`.
         measure: A built-in measure's name or function, an instance of a class from `jaxsim.measures`, or a function
             f(x, y) that returns a scalar.
+        groups: An id for each sample, or with `reduce="tokens"` for each sequence or position, for rows that are not
+            independent. "debiased_cka" leaves out the pairs of rows within a group, and "heldout_r2" holds out whole
+            groups. The other built-in measures take none. The ids cannot be traced.
         memory_limit: The working memory in bytes, beyond the inputs. Without a limit, the planner aims at 1 GiB on a
             CPU, and at a quarter of an accelerator's memory.
         mask: The samples or positions that count.
@@ -67,7 +73,8 @@ def pairwise(
     sets = layer_sets(layer_axis, a=a, b=None if b is a else b)
     options = CallOptions(memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    return score_matrix(sets, inputs, resolve(measure, measure_options), options)
+    measure, groups = _with_groups(measure, measure_options, groups)
+    return score_matrix(sets, inputs, measure, options, groups)
 
 
 def paired(
@@ -75,6 +82,7 @@ def paired(
     b: LayerSet,
     *,
     measure: MeasureLike = "cka",
+    groups: ArrayInput | None = None,
     memory_limit: int | None = None,
     mask: ArrayInput | None = None,
     reduce: Reduce = "flatten",
@@ -91,6 +99,9 @@ def paired(
         b: Another such set, with as many layers, of the same samples.
         measure: A built-in measure's name or function, an instance of a class from `jaxsim.measures`, or a function
             f(x, y) that returns a scalar.
+        groups: An id for each sample, or with `reduce="tokens"` for each sequence or position, for rows that are not
+            independent. "debiased_cka" leaves out the pairs of rows within a group, and "heldout_r2" holds out whole
+            groups. The other built-in measures take none. The ids cannot be traced.
         memory_limit: The working memory in bytes, beyond the inputs. Without a limit, the planner aims at 1 GiB on a
             CPU, and at a quarter of an accelerator's memory.
         mask: The samples or positions that count.
@@ -123,13 +134,15 @@ def paired(
     pairs = matched(x_layers.names, y_layers.names, "paired")
     options = CallOptions(pairs=pairs, memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    return _score_series(sets, inputs, resolve(measure, measure_options), options, x_layers.names)
+    measure, groups = _with_groups(measure, measure_options, groups)
+    return _score_series(sets, inputs, measure, options, groups, x_layers.names)
 
 
 def adjacent(
     layers: LayerSet,
     *,
     measure: MeasureLike = "cka",
+    groups: ArrayInput | None = None,
     memory_limit: int | None = None,
     mask: ArrayInput | None = None,
     reduce: Reduce = "flatten",
@@ -143,6 +156,9 @@ def adjacent(
         layers: A list, tuple or mapping of at least two layers, or one array that stacks them.
         measure: A built-in measure's name or function, an instance of a class from `jaxsim.measures`, or a function
             f(x, y) that returns a scalar.
+        groups: An id for each sample, or with `reduce="tokens"` for each sequence or position, for rows that are not
+            independent. "debiased_cka" leaves out the pairs of rows within a group, and "heldout_r2" holds out whole
+            groups. The other built-in measures take none. The ids cannot be traced.
         memory_limit: The working memory in bytes, beyond the inputs. Without a limit, the planner aims at 1 GiB on a
             CPU, and at a quarter of an accelerator's memory.
         mask: The samples or positions that count.
@@ -176,19 +192,37 @@ def adjacent(
     pairs = tuple((i, i + 1) for i in range(len(names) - 1))
     options = CallOptions(pairs=pairs, memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    return _score_series(sets, inputs, resolve(measure, measure_options), options, names[1:])
+    measure, groups = _with_groups(measure, measure_options, groups)
+    return _score_series(sets, inputs, measure, options, groups, names[1:])
 
 
-def score_matrix(sets: list[Layers], inputs: Inputs, measure: BaseMeasure, options: CallOptions) -> LayerMatrix:
+def _with_groups(measure: MeasureLike, measure_options: dict[str, Any], groups: Any) -> tuple[BaseMeasure, Any]:
+    """Resolve the measure, and return the groups that are left for the engine. A user's function gets them itself."""
+    if groups is None:
+        return resolve(measure, measure_options), None
+    if isinstance(measure, str) or builtin_name(measure) is not None:
+        builtin = resolve(measure, measure_options)
+        if not isinstance(builtin, DebiasedCKA | HeldOutFit):
+            raise TypeError(
+                f"{builtin.name} counts all pairs of rows, so it takes no groups. Use measure='debiased_cka', or give "
+                "the groups to stats.pairwise_permutation_test, which finds the chance level of any measure."
+            )
+        return builtin, groups
+    return resolve(measure, measure_options | {"groups": groups}), None
+
+
+def score_matrix(
+    sets: list[Layers], inputs: Inputs, measure: BaseMeasure, options: CallOptions, groups: Any = None
+) -> LayerMatrix:
     """Do the work of `pairwise` on checked layers. The command calls this too, to pass its progress bar."""
     x_layers, y_layers = x_and_y(sets)
-    values = score_sets(sets, inputs, measure, options)
+    values = score_sets(sets, inputs, measure, options, groups)
     return LayerMatrix(values, x_layers.names, y_layers.names, measure.name, measure_options=plain_options(measure))
 
 
 def _score_series(
-    sets: list[Layers], inputs: Inputs, measure: BaseMeasure, options: CallOptions, names: tuple[str, ...]
+    sets: list[Layers], inputs: Inputs, measure: BaseMeasure, options: CallOptions, groups: Any, names: tuple[str, ...]
 ) -> LayerSeries:
     """Score the pairs that `options` lists, and give their scores these `names`."""
-    values = score_sets(sets, inputs, measure, options)
+    values = score_sets(sets, inputs, measure, options, groups)
     return LayerSeries(values, names, measure.name, measure_options=plain_options(measure))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxsim._engine import cross_plans, heldout_plans, samples, tiles, user_rows
+from jaxsim._engine.debiased import grouped
 from jaxsim._engine.plan import Plan
 from jaxsim._engine.problem import ProblemShape
 from jaxsim._limits import allowed_bytes, require_memory, size_text
@@ -15,6 +16,7 @@ _ROUTES = {
     "samples": samples.plans,
     "user rows": user_rows.plans,
     "held out": heldout_plans.plans,
+    "groups": grouped.plans,
 }
 _ROUNDING = 1.06  # A message may round a size such as 1.0 MiB down by 5%, and the rounded size must be enough too.
 

@@ -17,6 +17,7 @@ from jaxsim._engine.shuffles import Shuffles
 from jaxsim._inputs.arrays import is_traced
 from jaxsim._inputs.checks import checked_inputs, narrowed
 from jaxsim._inputs.dependence import warn_if_rows_are_repeated
+from jaxsim._inputs.groups import as_groups
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.mistakes import warn_if_tied
 from jaxsim._inputs.pairs import as_matrix
@@ -28,6 +29,7 @@ from jaxsim._measures.base import BaseMeasure, BreaksTies, GramMeasure
 from jaxsim._measures.bures import NBS, BuresDistance, with_refined_gap
 from jaxsim._measures.checks import checked_measure
 from jaxsim._measures.debiased import DebiasedCKA
+from jaxsim._measures.grouped import GroupedCKA
 from jaxsim._measures.heldout import HeldOutFit
 from jaxsim._moments.route import choose_route, follows_from_moments
 from jaxsim._placement import (
@@ -52,17 +54,24 @@ class _Result(NamedTuple):
     """For a measure that breaks ties."""
 
 
-def score_pair(measure: BaseMeasure, x: Any, y: Any, mask: Any, reduce: Reduce, feature_axis: int) -> Float[Array, ""]:
+def score_pair(
+    measure: BaseMeasure, x: Any, y: Any, mask: Any, reduce: Reduce, feature_axis: int, groups: Any = None
+) -> Float[Array, ""]:
     """Score one pair of the user's arrays. This is the body of each measure's public function."""
     sets = [one_layer(x, "x"), one_layer(y, "y")]
-    return score_sets(sets, checked_inputs(sets, mask, reduce, feature_axis), measure, _ONE_PAIR)
+    return score_sets(sets, checked_inputs(sets, mask, reduce, feature_axis), measure, _ONE_PAIR, groups)
 
 
-def score_sets(sets: list[Layers], inputs: Inputs, measure: BaseMeasure, options: CallOptions) -> Float[Array, "..."]:
-    """Score the checked layers of a call, with the errors and warnings that name a layer."""
-    measure = checked_measure(measure, sets, inputs, pairs=options.pairs)
-    if isinstance(measure, DebiasedCKA) and len(sets) == 2:
-        warn_if_rows_are_repeated(sets, inputs, "Average the repeats, or use stats.interval with groups=.")
+def score_sets(
+    sets: list[Layers], inputs: Inputs, measure: BaseMeasure, options: CallOptions, groups: Any = None
+) -> Float[Array, "..."]:
+    """Score the checked layers of a call, with the errors and warnings that name a layer.
+
+    `groups` holds the user's ids, for a measure that leaves groups out.
+    """
+    measure = checked_measure(measure, sets, inputs, pairs=options.pairs, groups=as_groups(groups, sets[0], inputs))
+    if isinstance(measure, DebiasedCKA) and groups is None and len(sets) == 2:
+        warn_if_rows_are_repeated(sets, inputs)
     inputs = narrowed(inputs, remove_offsets=measure.centred, trace_first=lambda x: scores(x, measure, options))
     result = _run(inputs, measure, options, None)
     if result.tied_shares is not None and isinstance(measure, BreaksTies):
@@ -94,7 +103,18 @@ def _run(inputs: Inputs, measure: BaseMeasure, options: CallOptions, shuffles: S
         inputs, options = stacked(inputs, options, may_merge_sides=isinstance(measure, GramMeasure))
     if isinstance(measure, DebiasedCKA):
         return _Result(_debiased_scores(inputs, measure, options, shuffles))
+    if isinstance(measure, GroupedCKA):
+        return _Result(_grouped_scores(inputs, measure, options, shuffles))
     return _planned_scores(inputs, measure, options, shuffles)
+
+
+def _grouped_scores(inputs: Inputs, measure: GroupedCKA, options: CallOptions, shuffles: Shuffles | None) -> Array:
+    def attempt(accurately: bool) -> tuple[Array, Any]:
+        chosen = replace(options, progress=None) if accurately else options
+        result = _planned_scores(inputs, replace(measure, forms_all_entries=accurately), chosen, shuffles)
+        return result.scores, result.lost_precision
+
+    return accurately_if_needed(attempt)
 
 
 def _debiased_scores(inputs: Inputs, measure: DebiasedCKA, options: CallOptions, shuffles: Shuffles | None) -> Array:
@@ -119,8 +139,8 @@ def _debiased_scores(inputs: Inputs, measure: DebiasedCKA, options: CallOptions,
 def _planned_scores(inputs: Inputs, measure: BaseMeasure, options: CallOptions, shuffles: Shuffles | None) -> _Result:
     """Place the work on the devices, where the planner chooses its route. This is the usual compiled program."""
     inputs = without_constant_folding(inputs)
-    if shuffles is not None or isinstance(measure, UserRows):
-        # Permutations and a user's code need all rows at once, so the compiler partitions them as it can.
+    if shuffles is not None or isinstance(measure, UserRows | GroupedCKA):
+        # Permutations, groups and a user's code need all rows at once, so the compiler partitions them as it can.
         def on_all_rows(inputs: Inputs, measure: BaseMeasure, shuffles: Shuffles | None) -> _Result:
             return _on_each_device(
                 inputs, Devices.named(options.axis_name), measure, options=options, shuffles=shuffles
@@ -151,7 +171,7 @@ def _on_each_device(
         return _arranged(measure.score(sums._replace(core=core), options.undefined), options, rows.sizes)
 
     result = _Result(scores_of(sums.core) if shuffles is None else jax.vmap(scores_of)(sums.core))
-    if isinstance(measure, DebiasedCKA):
+    if isinstance(measure, DebiasedCKA | GroupedCKA):
         result = result._replace(lost_precision=lost_precision(sums, rows.hardware))
     if isinstance(measure, BreaksTies) and shuffles is None:
         result = result._replace(tied_shares=measure.tied_shares(sums))

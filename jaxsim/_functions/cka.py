@@ -97,19 +97,29 @@ def cka_chance(
 
 @register(DebiasedCKA)
 def debiased_cka(
-    x: ArrayInput, y: ArrayInput, *, mask: ArrayInput | None = None, reduce: Reduce = "flatten", feature_axis: int = -1
+    x: ArrayInput,
+    y: ArrayInput,
+    *,
+    groups: ArrayInput | None = None,
+    mask: ArrayInput | None = None,
+    reduce: Reduce = "flatten",
+    feature_axis: int = -1,
 ) -> Float[Array, ""]:
     """Return linear CKA from the unbiased HSIC of Song et al. 2012, which is near 0 for unrelated data.
 
     The score is HSIC(K, L) / √(HSIC(K, K) HSIC(L, L)), where X and Y are `x` and `y` with their columns centred, and
     K = XXᵀ and L = YYᵀ are their Gram matrices. The unbiased HSIC leaves out each sample's product with itself.
+    With `groups` it leaves out all products within a group, since those rows are alike in any two layers.
 
     Translating, rotating or scaling either side does not change it. It has first and second derivatives. For n samples
-    of width d, it costs about n·d·min(n, d), and a few times that where single samples dominate a side.
+    of width d, it costs about n·d·min(n, d), and a few times that where single samples dominate a side. Groups of
+    m rows add n·d·m. Where most of a Gram matrix lies within groups, the cost is n²d.
 
     Args:
         x: A representation, with the samples on its first axis.
         y: Another representation of the same samples. Its width may differ.
+        groups: An id for each sample, or with `reduce="tokens"` for each sequence or position. Give one id to rows
+            that are not independent, such as the tokens of a text. There must be at least 4, and they cannot be traced.
         mask: One entry for each sample, or for each position. Only those above 0 count. By default, all count.
         reduce: What becomes of any position axes, such as tokens or pixels. "flatten" makes them features, "mean",
             "first" and "last" pool them, and "tokens" makes each position a sample.
@@ -126,7 +136,7 @@ def debiased_cka(
             memory.
 
     Warns:
-        JaxsimWarning: If many rows are copies of others, as the repeats of a stimulus are. They raise the score.
+        JaxsimWarning: If, without `groups`, many rows are copies of others, as the repeats of a stimulus are.
         JaxsimWarning: If a few huge rows hold most of a layer's variance (see `jaxsim.outliers`), or if an input looks
             like a mistake, such as a symmetric matrix in place of features.
 
@@ -134,7 +144,7 @@ def debiased_cka(
     >>> round(float(debiased_cka(x[:, 4:], x[:, :4])), 3)
     0.001
     """
-    return score_pair(DebiasedCKA(), x, y, mask, reduce, feature_axis)
+    return score_pair(DebiasedCKA(), x, y, mask, reduce, feature_axis, groups)
 
 
 @register(SketchedCKA)

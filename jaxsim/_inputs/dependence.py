@@ -25,7 +25,6 @@ _MIN_COPIES = 0.2
 _MIN_DISTINCT_ROWS = 16
 _MIN_DISTINCT_VALUES = 32
 _MIN_WIDTH = 4
-_PASS_GROUPS = "Pass each row's stimulus as groups=. If the copies are independent samples, pass groups=np.arange(n)."
 
 
 def warn_if_rows_are_dependent(sets: list[Layers], inputs: Inputs) -> None:
@@ -46,7 +45,7 @@ def warn_if_rows_are_dependent(sets: list[Layers], inputs: Inputs) -> None:
     )
 
 
-def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs, remedy: str = _PASS_GROUPS) -> bool:
+def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs) -> bool:
     """Warn, and return True, if many rows of a set's last layer are copies, which resemble each other in every set."""
     mask = _readable_mask(inputs)
     if mask is None:
@@ -65,7 +64,7 @@ def warn_if_rows_are_repeated(sets: list[Layers], inputs: Inputs, remedy: str = 
         warn(
             f"In {layers.describe(last)}, {len(copies):,} of {len(counted):,} rows are copies of others, as the "
             "repeats of a stimulus are. The rows are taken to be independent, so unrelated data can score high. "
-            f"{remedy}"
+            "Pass each row's stimulus as groups=. If the copies are independent samples, pass groups=np.arange(n)."
         )
         return True
     return False

@@ -19,6 +19,8 @@ from jaxsim._measures.adapters import UserMeasure, UserRows
 from jaxsim._measures.base import BaseMeasure, MomentMeasure
 from jaxsim._measures.cca import PWCCA
 from jaxsim._measures.cosines import RowCosine
+from jaxsim._measures.debiased import DebiasedCKA
+from jaxsim._measures.grouped import between_groups
 from jaxsim._measures.heldout import HeldOutFit
 from jaxsim._warn import warn
 
@@ -31,7 +33,7 @@ Described = list[list[tuple[str, int]]]
 
 
 def checked_measure(
-    measure: M,
+    measure: BaseMeasure,
     sets: list[Layers],
     inputs: Inputs,
     *,
@@ -42,7 +44,7 @@ def checked_measure(
     groups: Groups | None = None,
     adds_mask: bool = False,
     keeps_outliers: bool = True,
-) -> M:
+) -> BaseMeasure:
     """Refuse or warn of layers that do not suit the measure, and return the measure ready to run.
 
     Args:
@@ -53,7 +55,7 @@ def checked_measure(
         axis_name: The user's mapped axis, if each device holds only some of the rows.
         per_example: Whether each score sees only the positions of one example.
         halves: Whether each score sees only half of the samples.
-        groups: The groups of a statistic, which a held-out measure leaves out too.
+        groups: The call's groups. A held-out measure leaves them out, and debiased CKA the pairs within them.
         adds_mask: Whether each score will get a mask, even if the call has none.
         keeps_outliers: Whether huge rows will count, as they do everywhere but in the losses that leave them out.
     """
@@ -76,6 +78,8 @@ def checked_measure(
         return measure
     if isinstance(measure, HeldOutFit):
         return measure.with_groups(groups or groups_or_warning(measure.groups, sets, inputs), inputs)
+    if isinstance(measure, DebiasedCKA) and groups is not None:
+        return between_groups(groups)
     return measure
 
 
