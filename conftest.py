@@ -18,9 +18,13 @@ from jaxsim._inputs import mistakes  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-# These have no examples, and need PyTorch or h5py.
+# These have no examples, and need PyTorch, Pillow or h5py.
 collect_ignore = [
     "jaxsim/_capture/pytorch",
+    "jaxsim/_pretrained/images.py",
+    "jaxsim/_pretrained/models.py",
+    "jaxsim/_pretrained/reader.py",
+    "jaxsim/_pretrained/run.py",
     "jaxsim/_torch",
     "jaxsim/torch.py",
     "jaxsim/_io/hdf5.py",

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 
-def progress_bar(batches: Iterable[Any], progress: bool | None) -> Any:
+def progress_bar(batches: Iterable[Any], progress: bool | None, label: str | None = None) -> Any:
     """Wrap `batches` in a progress bar. If `progress` is None, the bar shows only on a terminal or in a notebook."""
     from tqdm.auto import tqdm
 
     if progress is None:
         progress = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(batches, disable=not progress, unit="batch")
+    return tqdm(batches, label, disable=not progress, unit="batch")
 
 
 @contextmanager

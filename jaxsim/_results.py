@@ -11,11 +11,13 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 from numpy.typing import DTypeLike
 
+from jaxsim._arithmetic import Arithmetic
 from jaxsim._extras import requires_extra
 from jaxsim._inputs.arrays import to_numpy
 from jaxsim._inputs.leaves import is_tensor
 from jaxsim._inputs.names import unknown_name
 from jaxsim._inputs.pairs import matched
+from jaxsim._measures.registry import is_distance
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,6 +83,20 @@ def is_plain(values: Any, ndim: int) -> bool:
     return is_array and not isinstance(values, Tracer) and values.ndim == ndim
 
 
+def _require_plain(values: Any, ndim: int) -> None:
+    if not is_plain(values, ndim):
+        raise ValueError(
+            f"best_match returns names, so it needs one step's scores outside jit, but got the shape {values.shape}. "
+            "Pick one step: jax.tree.map(lambda v: v[-1], result)."
+        )
+
+
+def _best_name(scores: np.ndarray, names: tuple[str, ...], measure: str) -> str | None:
+    if np.isnan(scores).all():
+        return None
+    return names[np.nanargmin(scores) if is_distance(measure) else np.nanargmax(scores)]
+
+
 def _pandas_index(leading_shape: tuple[int, ...], names: tuple[str, ...]) -> "pd.Index":
     """Return an index of `names`, with an outer level of positions for each leading axis."""
     import pandas as pd
@@ -125,11 +141,14 @@ def _as_numpy(values: Any, dtype: DTypeLike | None, copy: bool | None) -> np.nda
 
 @pytree("rows", "columns", "measure")
 @dataclass(frozen=True, repr=False, eq=False)
-class LayerMatrix:
+class LayerMatrix(Arithmetic):
     """A score for each pair of layers.
 
     It prints as a table, and can be indexed by name or position, as in `result["block1", -1]`. `np.asarray` gives its
     `values`.
+
+    `+`, `-`, `*` and `/` take a number, or another matrix with the same names, and match the layers by name. A sum
+    or a positive multiple keeps its `measure`. Anything else gets a new one, such as "difference in cka".
 
     Attributes:
         values: The scores. They gain a leading axis under `vmap` or `scan`.
@@ -153,6 +172,33 @@ class LayerMatrix:
     def shape(self) -> tuple[int, ...]:
         """The shape of `values`."""
         return tuple(self.values.shape)
+
+    @property
+    def T(self) -> "LayerMatrix":
+        """The matrix with its rows and columns exchanged. Leading axes stay."""
+        return replace(self, values=self.values.swapaxes(-1, -2), rows=self.columns, columns=self.rows)
+
+    def best_match(self) -> dict[str, str | None]:
+        """Find the column that is most like each row: the one with the highest score, or the lowest distance.
+
+        For each column's best row, use `result.T.best_match()`.
+
+        Returns:
+            The column's name under the row's name, or None for a row whose scores are all NaN.
+
+        Raises:
+            ValueError: If the scores have leading axes, or are being traced.
+
+        >>> x = np.random.default_rng(0).normal(size=(200, 8))
+        >>> jaxsim.pairwise({"input": x}, {"square": x**2, "tanh": np.tanh(x)}).best_match()
+        {'input': 'tanh'}
+        """
+        _require_plain(self.values, ndim=2)
+        rows = zip(self.rows, np.asarray(self), strict=True)
+        return {name: _best_name(scores, self.columns, self.measure) for name, scores in rows}
+
+    def _names_by_axis(self) -> tuple[tuple[str, ...], ...]:
+        return self.rows, self.columns
 
     def __contains__(self, name: object) -> bool:
         return name in self.rows
@@ -250,11 +296,14 @@ class LayerMatrix:
 
 @pytree("names", "measure")
 @dataclass(frozen=True, repr=False, eq=False)
-class LayerSeries:
+class LayerSeries(Arithmetic):
     """A score for each layer.
 
     It prints as a table, and can be indexed by name or position, as in `result["block1"]`. `np.asarray` gives its
     `values`.
+
+    `+`, `-`, `*` and `/` take a number, or another series with the same names, and match the layers by name. A sum
+    or a positive multiple keeps its `measure`. Anything else gets a new one, such as "difference in cka".
 
     Attributes:
         values: The scores. They gain a leading axis under `vmap` or `scan`.
@@ -276,6 +325,21 @@ class LayerSeries:
     def shape(self) -> tuple[int, ...]:
         """The shape of `values`."""
         return tuple(self.values.shape)
+
+    def best_match(self) -> str | None:
+        """Find the layer with the highest score, or the lowest distance.
+
+        Returns:
+            Its name, or None if all scores are NaN.
+
+        Raises:
+            ValueError: If the scores have leading axes, or are being traced.
+        """
+        _require_plain(self.values, ndim=1)
+        return _best_name(np.asarray(self), self.names, self.measure)
+
+    def _names_by_axis(self) -> tuple[tuple[str, ...], ...]:
+        return (self.names,)
 
     def __contains__(self, name: object) -> bool:
         return name in self.names
@@ -345,7 +409,7 @@ def per_layer_result(
     return values[0]
 
 
-def described(result: T, **description: Any) -> T:
+def with_description(result: T, **description: Any) -> T:
     """Give a named tuple of numbers the attributes that say what they are, such as its `measure`."""
     vars(result).update(description)
     return result

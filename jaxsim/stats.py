@@ -36,7 +36,7 @@ from jaxsim._limits import check_limit
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.chance import WITH_A_FORMULA, chance_of
 from jaxsim._measures.registry import MeasureLike, is_function_with_argument, plain_options, resolve
-from jaxsim._results import LayerMatrix, described
+from jaxsim._results import LayerMatrix, with_description
 from jaxsim._types import ArrayInput, LayerSet
 from jaxsim._warn import warn
 
@@ -123,7 +123,7 @@ def permutation_test(
     keys = permutation_keys(key, permutations, inputs, checked_groups)
     draws = permuted_scores(sets, inputs, checked_groups, resolved, keys, options)
     cells, _ = summarise(draws, resolved.is_distance)
-    return described(jax.tree.map(lambda matrix: matrix[0, 0], cells), measure=resolved.name)
+    return with_description(jax.tree.map(lambda matrix: matrix[0, 0], cells), measure=resolved.name)
 
 
 def pairwise_permutation_test(
@@ -399,7 +399,7 @@ def difference(
     resolved, checked_groups = _measure_and_groups(measure, measure_options, groups, sets, inputs)
     options = CallOptions(memory_limit=check_limit(memory_limit))
     result = paired_difference(sets, inputs, checked_groups, resolved, key, repeats, level, options)
-    return described(result, measure=resolved.name, level=level)
+    return with_description(result, measure=resolved.name, level=level)
 
 
 def interval(
@@ -454,7 +454,7 @@ def interval(
     result, is_dominated = debiased_interval(inputs, padded_groups(checked_groups, inputs), z)
     if not is_traced(is_dominated):
         _warn_if_dominated(is_dominated, name_of_units(inputs, checked_groups))
-    return described(result, level=level)
+    return with_description(result, level=level)
 
 
 def _warn_if_dominated(is_dominated: Bool[Array, "2"], unit_name: str) -> None:

@@ -106,6 +106,7 @@ NEEDS = [
     ("torch", "torch", lambda: jaxsim.capture.torch(None)),
     ("torch", "torch", lambda: jaxsim.objectives.for_torch(jaxsim.objectives.cka_loss)),
     ("torch", "torch", lambda: jaxsim.io.load("a.pt")),
+    ("models", "transformers", lambda: jaxsim.pretrained.collect("a", texts=["b"])),
     ("hdf5", "h5py", lambda: jaxsim.io.load("a.h5")),
 ]
 
@@ -117,8 +118,9 @@ def test_a_missing_extra_names_itself(extra, package, call, tmp_path, monkeypatc
         Path(name).touch()
     for module in {package, *(name for name in sys.modules if name.startswith(f"{package}."))}:
         monkeypatch.setitem(sys.modules, module, None)
-    # An earlier test may have imported the module that needs h5py, and Python would not run its imports again.
-    monkeypatch.delitem(sys.modules, "jaxsim._io.hdf5", raising=False)
+    # An earlier test may have imported the modules that need the package, and Python would not run their imports again.
+    for module in ("jaxsim._io.hdf5", "jaxsim._pretrained.run", "jaxsim._pretrained.models"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.delattr("jaxsim._io.hdf5", raising=False)
     with pytest.raises(ModuleNotFoundError, match=f"extra '{extra}'"):
         call()

@@ -45,3 +45,40 @@ def test_leading_axes_stay_and_jit_is_no_obstacle():
 def test_errors(key, error, message):
     with pytest.raises(error, match=message):
         MATRIX[key]
+
+
+def test_arithmetic_matches_layers_by_name():
+    shuffled = MATRIX[::-1, ["head", "1", "0"]]
+    for result, values, measure in [
+        (3 * MATRIX - shuffled, 2 * VALUES, "difference in cka"),
+        (sum([MATRIX, shuffled]) / 2, VALUES, "cka"),
+        (np.float32(2) * MATRIX, 2 * VALUES, "cka"),
+        (1 - MATRIX, 1 - VALUES, "1 - cka"),
+        (-MATRIX * shuffled, -(VALUES**2), "(-1 * cka) * cka"),
+        (6 / (MATRIX + 1), 6 / (VALUES + 1), "6 / (cka + 1)"),
+        (jax.jit(lambda a, b, scale: scale * (a - b))(MATRIX, 2 * shuffled, 3), -3 * VALUES, "difference in cka"),
+    ]:
+        assert (result.rows, result.columns, result.measure) == (MATRIX.rows, MATRIX.columns, measure)
+        np.testing.assert_allclose(result, values, rtol=1e-6)
+    series = MATRIX["block/1"] - shuffled["embed"]
+    assert series.names == MATRIX.columns and series.values.tolist() == [3, 3, 3]
+
+
+def test_arithmetic_with_arrays_gives_arrays_and_other_names_are_refused():
+    for plain in (MATRIX - VALUES, VALUES - MATRIX, np.isnan(MATRIX), VALUES != MATRIX, np.subtract(MATRIX, MATRIX)):
+        assert type(plain) is np.ndarray and not plain.any()
+    with pytest.raises(ValueError, match="same layers.*'head'"):
+        MATRIX - MATRIX[:, :2]
+    with pytest.raises(TypeError, match="LayerMatrix cannot be combined with a LayerSeries"):
+        MATRIX - MATRIX[0]
+
+
+def test_the_transpose_and_the_best_matches():
+    assert MATRIX.T["head", "block/1"] == 5 and MATRIX.T.rows == MATRIX.columns
+    values = np.array([[0.2, np.nan, 0.7], [np.nan] * 3])
+    scores, distances = (LayerMatrix(values, MATRIX.rows, MATRIX.columns, name) for name in ("nbs", "shape_distance"))
+    assert scores.best_match() == {"embed": "head", "block/1": None}
+    assert distances.best_match() == {"embed": "1", "block/1": None}
+    assert distances["embed"].best_match() == "1" and (-distances["embed"]).best_match() == "1"
+    with pytest.raises(ValueError, match="Pick one step"):
+        jax.tree.map(lambda x: x[None], scores).best_match()

@@ -15,7 +15,7 @@ FLOORS = [
     "_warn _extras _types _progress _hardware _limits",
     "_linalg _devices",
     "_inputs",
-    "_measures _results",
+    "_measures _arithmetic _results",
     "_placement",
     "_moments",
     "_engine",

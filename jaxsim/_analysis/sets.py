@@ -73,8 +73,8 @@ def pairwise(
     sets = layer_sets(layer_axis, a=a, b=None if b is a else b)
     options = CallOptions(memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    measure, groups = _with_groups(measure, measure_options, groups)
-    return score_matrix(sets, inputs, measure, options, groups)
+    resolved, groups = _with_groups(measure, measure_options, groups)
+    return score_matrix(sets, inputs, resolved, options, groups)
 
 
 def paired(
@@ -134,8 +134,8 @@ def paired(
     pairs = matched(x_layers.names, y_layers.names, "paired")
     options = CallOptions(pairs=pairs, memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    measure, groups = _with_groups(measure, measure_options, groups)
-    return _score_series(sets, inputs, measure, options, groups, x_layers.names)
+    resolved, groups = _with_groups(measure, measure_options, groups)
+    return _score_series(sets, inputs, resolved, options, groups, x_layers.names)
 
 
 def adjacent(
@@ -192,8 +192,8 @@ def adjacent(
     pairs = tuple((i, i + 1) for i in range(len(names) - 1))
     options = CallOptions(pairs=pairs, memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    measure, groups = _with_groups(measure, measure_options, groups)
-    return _score_series(sets, inputs, measure, options, groups, names[1:])
+    resolved, groups = _with_groups(measure, measure_options, groups)
+    return _score_series(sets, inputs, resolved, options, groups, names[1:])
 
 
 def _with_groups(measure: MeasureLike, measure_options: dict[str, Any], groups: Any) -> tuple[BaseMeasure, Any]:

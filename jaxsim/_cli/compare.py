@@ -3,6 +3,7 @@
 import math
 import warnings
 from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from jaxsim._analysis.permutation import PairwisePermutationTest, pairwise_test,
 from jaxsim._analysis.sets import score_matrix
 from jaxsim._cli.causes import cause_in_array, cause_in_state, dead_features, report
 from jaxsim._cli.files import read_extra, read_labels, read_layers, row_options
+from jaxsim._cli.models import read_inputs, record_of_run, rows_of_other_groups, run_models, runs_models
 from jaxsim._cli.outputs import check_outputs, write_outputs
 from jaxsim._cli.pictures import picture
 from jaxsim._engine import CallOptions
@@ -29,6 +31,8 @@ from jaxsim._inputs.rows import Inputs, x_and_y
 from jaxsim._limits import check_limit, size_text
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.chance import chance_of
+from jaxsim._measures.debiased import DebiasedCKA
+from jaxsim._measures.grouped import MIN_GROUPS
 from jaxsim._measures.heldout import HeldOutFit
 from jaxsim._measures.registry import all_options, resolve
 from jaxsim._measures.sketched import SketchedCKA
@@ -64,6 +68,12 @@ class _Request:
     memory_limit: int | None
     seed: int
     groups: np.ndarray | None
+    about_the_run: dict[str, Any]
+    """What the JSON result says of the models' inputs. It is empty if the layers come from files."""
+
+    @property
+    def groups_of_the_score(self) -> np.ndarray | None:
+        return self.groups if isinstance(self.measure, DebiasedCKA | HeldOutFit) else None
 
     def checked(self, as_two_sets: bool = False) -> tuple[list[Layers], Inputs]:
         files = x_and_y(self.files) if as_two_sets else self.files
@@ -73,21 +83,24 @@ class _Request:
 
 def compare(arguments: Namespace) -> None:
     check_outputs(arguments)
-    measure_options = _measure_options(arguments)
-    request = _read(arguments, resolve(arguments.measure, measure_options))
-    measure = request.measure
+    has_models = runs_models(arguments)
+    name = arguments.measure or ("debiased_cka" if has_models else "cka")
+    measure_options = _measure_options(name, arguments)
+    measure = resolve(name, measure_options)
+    request = _run_the_models(arguments, measure) if has_models else _read(arguments, measure)
 
-    batch_size = _batch_size(request, arguments)
+    batch_size = _batch_size(request, None if has_models else arguments.batch_size, arguments.permutations)
     if batch_size:
         state = _streamed(request, batch_size)
         result = streaming.compute(state, measure=measure.name, **vars(measure))
     else:
         state = None
         with _with_a_progress_bar(request) as options:
-            result = jax.block_until_ready(score_matrix(*request.checked(), measure, options))
+            result = score_matrix(*request.checked(), measure, options, request.groups_of_the_score)
+            jax.block_until_ready(result)
     warn_if_guessed(result.rows)
     warn_if_guessed(result.columns)
-    chance = _chance(request, result, state)
+    chance = _chance_with_other_inputs(request, result) if has_models else _chance(request, result, state)
 
     test = None
     if arguments.permutations:
@@ -121,6 +134,7 @@ def compare(arguments: Namespace) -> None:
         "chance": chance,
         "undefined": _report_undefined_layers(request, result, state),
         "streamed": streamed,
+        **request.about_the_run,
     }
     if arguments.groups is not None:
         record["groups"] = arguments.groups
@@ -131,10 +145,10 @@ def compare(arguments: Namespace) -> None:
     write_outputs(arguments, record, lambda: picture(test or result, record))
 
 
-def _measure_options(arguments: Namespace) -> dict[str, Any]:
+def _measure_options(measure: str, arguments: Namespace) -> dict[str, Any]:
     options = {name: getattr(arguments, name) for name in flags() if getattr(arguments, name) is not None}
     _, seeded_measures = all_options()["seed"]
-    if arguments.measure in seeded_measures:
+    if measure in seeded_measures:
         options["seed"] = arguments.seed
     return options
 
@@ -149,11 +163,37 @@ def _read(arguments: Namespace, measure: BaseMeasure) -> _Request:
         paths.append(arguments.b or arguments.a)
         files.append(read_layers(paths[1], arguments.layers_b or arguments.layers, arguments))
     groups = None if arguments.groups is None else read_extra("groups", arguments)
-    if isinstance(measure, HeldOutFit):
-        measure = replace(measure, groups=groups)
-    elif groups is not None and not arguments.permutations:
-        warn(f"--groups serves --permutations and heldout_r2, so it does not change {measure.name}.")
-    return _Request(paths, files, rows, measure, check_limit(arguments.memory_limit), arguments.seed, groups)
+    request = _Request(paths, files, rows, measure, check_limit(arguments.memory_limit), arguments.seed, groups, {})
+    if groups is not None and request.groups_of_the_score is None and not arguments.permutations:
+        warn(f"--groups serves debiased_cka, heldout_r2 and --permutations, so it does not change {measure.name}.")
+    return request
+
+
+def _run_the_models(arguments: Namespace, measure: BaseMeasure) -> _Request:
+    if arguments.labels is not None or (arguments.images is not None and arguments.unit == "text"):
+        flag = "--unit" if arguments.labels is None else "--labels"
+        raise ValueError(f"{flag} has no use in comparing models on {'texts' if arguments.texts else 'images'}.")
+    memory_limit = check_limit(arguments.memory_limit)
+    inputs = read_inputs(arguments)
+    # The copies of a text are one group, under the number of the first.
+    first_numbers: dict[Any, int] = {}
+    originals = np.array([first_numbers.setdefault(entry, number) for number, entry in enumerate(inputs)])
+    if len(first_numbers) < MIN_GROUPS:
+        raise ValueError(
+            f"{arguments.texts or arguments.images} holds only {len(first_numbers)} different "
+            f"{'lines' if arguments.texts else 'images'}. A comparison needs {MIN_GROUPS}, and better some hundreds."
+        )
+
+    models = [arguments.a]
+    layers = [arguments.layers]
+    if arguments.b not in (None, arguments.a) or arguments.layers_b:
+        models.append(arguments.b or arguments.a)
+        layers.append(arguments.layers_b or arguments.layers)
+    collection = run_models(models, layers, inputs, arguments.unit, arguments)
+    groups = originals[collection.groups]
+    about_the_run = record_of_run(collection, arguments.unit, arguments)
+    rows = row_options(arguments)
+    return _Request(models, collection.sets, rows, measure, memory_limit, arguments.seed, groups, about_the_run)
 
 
 @contextmanager
@@ -168,16 +208,23 @@ def _with_a_progress_bar(request: _Request) -> Iterator[CallOptions]:
         yield CallOptions(memory_limit=request.memory_limit, progress=None if bar.disable else advance)
 
 
-def _batch_size(request: _Request, arguments: Namespace) -> int | None:
+def _batch_size(request: _Request, asked_for: int | None, permutations: int | None) -> int | None:
     """Return the samples to stream at a time: as asked, or for files beyond the limit whose moments are smaller."""
     measure = request.measure
     sets, inputs = request.checked()
-    estimator = None if arguments.permutations else estimator_of(measure)
-    if arguments.batch_size and estimator is None:
-        cause = "--permutations" if arguments.permutations else measure.name
-        raise ValueError(f"{cause} needs all samples at once. Leave out --batch-size.")
-    if arguments.batch_size or estimator != "exact":
-        return arguments.batch_size
+    estimator = estimator_of(measure)
+    if permutations:
+        obstacle = "--permutations"
+    elif estimator is None:
+        obstacle = measure.name
+    elif request.groups_of_the_score is not None:
+        obstacle = "--groups"
+    else:
+        obstacle = None
+    if asked_for and obstacle:
+        raise ValueError(f"{obstacle} needs all samples at once. Leave out --batch-size.")
+    if asked_for or obstacle or estimator != "exact":
+        return asked_for
 
     limit = request.memory_limit or CPU.budget
     layer_bytes = 4 * sum(x.size for x in jax.tree.leaves(inputs.sides))
@@ -232,6 +279,19 @@ def _chance(request: _Request, result: LayerMatrix, state: streaming.State | Non
             draws = permuted_scores(*request.checked(as_two_sets=True), None, request.measure, keys, options)
             levels = np.where(is_missing, draws[1:].mean(axis=0), levels)
     return np.where(np.isnan(result), np.nan, levels)
+
+
+def _chance_with_other_inputs(request: _Request, result: LayerMatrix) -> np.ndarray | None:
+    """Return the scores with each input of A beside another input of B. For debiased CKA, chance is about 0 anyway."""
+    if isinstance(request.measure, DebiasedCKA) or request.groups is None:
+        return None
+    order, has_partner = rows_of_other_groups(request.groups, request.seed)
+    a, b = x_and_y(request.files)
+    moved = OrderedDict((name, x[order]) for name, x in b.items())
+    mismatched = replace(request, files=[a, moved], row_options=request.row_options | {"mask": has_partner})
+    with warnings.catch_warnings(action="ignore"), _with_a_progress_bar(request) as options:
+        levels = score_matrix(*mismatched.checked(), request.measure, options, request.groups_of_the_score)
+        return np.where(np.isnan(result), np.nan, levels)
 
 
 def _report_undefined_layers(request: _Request, result: LayerMatrix, state: streaming.State | None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jaxsim._inputs.layers import Guessed, layer_sets, named_arrays, ordered
 from jaxsim._inputs.names import listed, select
 from jaxsim._inputs.rows import as_stack
 from jaxsim._io.formats import OPENERS, names_in
+from jaxsim._io.lines import read_lines
 from jaxsim._warn import warn
 from jaxsim.io import load
 
@@ -27,7 +28,8 @@ def read_extra(role: str, arguments: Namespace) -> np.ndarray:
     have an array that is named `role`.
     """
     path = getattr(arguments, role)
-    if not path.exists() or path.is_dir():
+    has_layer_files = arguments.texts is None and arguments.images is None
+    if has_layer_files and (not path.exists() or path.is_dir()):
         array = _array_in_layer_files(path.as_posix(), arguments)
         if array is not None:
             return array
@@ -132,11 +134,7 @@ def read_labels(arguments: Namespace) -> np.ndarray:
     path = arguments.labels
     if path.suffix.lower() in OPENERS or path.is_dir() or not path.exists():
         return read_extra("labels", arguments)
-    try:
-        text = unicodedata.normalize("NFKC", path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, with one label a line.") from None
-    labels = [line.strip() for line in text.rstrip().split("\n")]
+    labels = [unicodedata.normalize("NFKC", line) for line in read_lines(path, "label")]
     if "" in labels:
         raise ValueError(f"Line {labels.index('') + 1} of {path} is empty. Every sample needs a label.")
     return np.array(labels)

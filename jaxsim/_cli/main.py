@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from jax.errors import JaxRuntimeError
-
 from jaxsim import __version__
 from jaxsim._cli.compare import compare, flags
 from jaxsim._cli.demo import demo
@@ -23,6 +21,8 @@ from jaxsim._inputs.rows import Reduce
 from jaxsim._io.formats import FILES
 from jaxsim._measures.registry import MEASURES
 
+_OUT_OF_MEMORY = "RESOURCE_EXHAUSTED|out of memory|can't allocate memory"  # as XLA and PyTorch say it
+_LAYERS = f"a model's hub name or folder, with --texts or --images; or activations: {FILES}"
 _INTERRUPTED = 130  # Shells report this exit status, 128 + SIGINT, after Ctrl-C.
 
 
@@ -69,6 +69,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_shared_options(parser: argparse.ArgumentParser) -> None:
     """Add the options for input and output that `compare` and `profile` both take."""
+    inputs = parser.add_mutually_exclusive_group()
+    inputs.add_argument("--texts", type=Path, metavar="FILE", help="run the models on these, one text a line")
+    inputs.add_argument("--images", type=Path, metavar="FOLDER", help="run the models on these, with any subfolders")
+    parser.add_argument(
+        "--directory", type=Path, metavar="FOLDER", help="keep the models' layers there, and not in memory"
+    )
     parser.add_argument(
         "--layers", nargs="+", metavar="NAME", help="names or shell patterns of the layers to use, in order"
     )
@@ -87,9 +93,14 @@ def _add_shared_options(parser: argparse.ArgumentParser) -> None:
 def _define_compare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=compare)
     _add_shared_options(parser)
-    parser.add_argument("a", type=Path, metavar="A", help=FILES)
+    parser.add_argument("a", type=Path, metavar="A", help=_LAYERS)
     parser.add_argument("b", type=Path, metavar="B", nargs="?", help="the same (default: A itself)")
-    parser.add_argument("--measure", choices=sorted(MEASURES), default="cka", help="(default: cka)")
+    parser.add_argument(
+        "--measure", choices=sorted(MEASURES), help="(default: debiased_cka for models, and cka for files)"
+    )
+    parser.add_argument(
+        "--unit", choices=("auto", "text"), default="auto", help="text: compare the means of the texts' tokens"
+    )
     parser.add_argument("--layers-b", nargs="+", metavar="NAME", help="the layers of B, if not those of --layers")
     parser.add_argument(
         "--labels", type=Path, metavar="NAME", help="an array in the files that holds labels, and so is no layer"
@@ -98,7 +109,7 @@ def _define_compare(parser: argparse.ArgumentParser) -> None:
         "--groups",
         type=Path,
         metavar="FILE",
-        help="an array with an id a sample: those with one id are shuffled together, or left out by heldout_r2",
+        help="an array with an id a sample: for debiased_cka, heldout_r2 and --permutations",
     )
     for name, (option, measures) in flags().items():
         parser.add_argument(
@@ -114,7 +125,10 @@ def _define_compare(parser: argparse.ArgumentParser) -> None:
         help="working memory, such as 512MiB (default: aim at 1GiB on a CPU)",
     )
     parser.add_argument(
-        "--batch-size", type=count, metavar="N", help="stream N samples at a time; larger files stream by themselves"
+        "--batch-size",
+        type=count,
+        metavar="N",
+        help="run models on N inputs at a time, or stream N samples of files; larger files stream by themselves",
     )
     parser.add_argument(
         "--permutations", type=count, metavar="N", help="test each cell against N shuffles of the samples"
@@ -127,14 +141,15 @@ def _define_compare(parser: argparse.ArgumentParser) -> None:
 def _define_profile(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=profile)
     _add_shared_options(parser)
-    parser.add_argument("a", type=Path, metavar="A", help=FILES)
+    parser.add_argument("a", type=Path, metavar="A", help=_LAYERS)
     parser.add_argument(
         "--labels",
         type=Path,
-        required=True,
         metavar="FILE",
-        help="an array file, UTF-8 text with a label a line, or the name of an array in A",
+        help="an array file, UTF-8 text with a label a line, or the name of an array in A (default: the subfolders "
+        "of --images)",
     )
+    parser.add_argument("--batch-size", type=count, metavar="N", help="run the model on N inputs at a time")
     parser.add_argument(
         "--k", "-k", type=int, nargs="+", default=[4, 8, 16, 32, 64], help="neighbours (default: 4 8 16 32 64)"
     )
@@ -173,7 +188,7 @@ def _warning_printer() -> Callable[..., None]:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error)) is not None
+    return isinstance(error, MemoryError) or re.search(_OUT_OF_MEMORY, str(error), re.IGNORECASE) is not None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -193,10 +208,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except (OSError, ValueError, TypeError, ModuleNotFoundError) as error:
             message = " ".join(str(error).splitlines())
-        except (MemoryError, JaxRuntimeError) as error:
+        except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
-            message = "Out of memory. Use fewer layers or samples, or for compare, --memory-limit or --batch-size."
+            message = (
+                "Out of memory. Use fewer layers or samples, a small --batch-size, or for compare, --memory-limit."
+            )
         except KeyboardInterrupt:
             return _INTERRUPTED
         else:

@@ -17,7 +17,7 @@ _INPUT_OPTIONS = ("mask", "reduce", "feature_axis", "layer_axis", "layers", "lay
 
 def check_outputs(arguments: Namespace) -> None:
     """Raise an error if --json or --plot cannot be written, so that a command fails before its work and not after."""
-    inputs = [getattr(arguments, name, None) for name in ("a", "b", "mask", "labels")]
+    inputs = [getattr(arguments, name, None) for name in ("a", "b", "mask", "labels", "groups", "texts")]
     in_use = [path.resolve() for path in inputs if path is not None]
     for path in (arguments.json, arguments.plot):
         if path is None:

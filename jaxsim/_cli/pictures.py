@@ -4,6 +4,8 @@ import signal
 from argparse import Namespace
 from typing import Any
 
+import numpy as np
+
 from jaxsim import plot
 from jaxsim._analysis.envelope import Discrepancy
 from jaxsim._analysis.labels.profile import Profile
@@ -35,12 +37,23 @@ def picture(result: Any, record: dict[str, Any]) -> Any:
         ax = plot.heatmap(result)
         ax.set_ylabel(_file_label(record, "a"), **PLAIN)
         ax.set_xlabel(_file_label(record, "b"), **PLAIN)
+        if "collected" in record:
+            ax.set_title(_about_the_samples(record), loc="left", size="small")
         return ax.figure
     if isinstance(result, LayerSeries):
         return plot.series(result).figure
     if isinstance(result, Discrepancy | Envelope):
         return plot.envelope(result).figure
     raise ValueError(f"A result of the kind {type(result).__name__} is a few numbers, and has no picture.")
+
+
+def _about_the_samples(record: dict[str, Any]) -> str:
+    """Say how many samples the models were compared on, and what chance would score."""
+    text = f"{record['collected']['samples']:,} samples"
+    chance = np.array(record["chance"], float)
+    if np.isfinite(chance).any():
+        text += f"; chance would score {np.nanmin(chance):.2f} to {np.nanmax(chance):.2f}"
+    return text
 
 
 def _file_label(record: dict[str, Any], side: str) -> str:

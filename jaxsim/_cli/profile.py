@@ -1,4 +1,4 @@
-"""`jaxsim profile`: the class structure of each layer in a file."""
+"""`jaxsim profile`: the class structure of each layer of a model or a file."""
 
 from argparse import Namespace
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from jaxsim._analysis.labels.profile import Profile
 from jaxsim._analysis.labels.profile import profile as profile_layers
 from jaxsim._cli.causes import cause_in_array, dead_features, report
 from jaxsim._cli.files import read_labels, read_layers, row_options
+from jaxsim._cli.models import read_inputs, record_of_run, run_models, runs_models
 from jaxsim._cli.outputs import check_outputs, write_outputs
 from jaxsim._cli.pictures import picture
 from jaxsim._inputs.names import listed
@@ -22,11 +23,15 @@ from jaxsim._warn import warn
 def profile(arguments: Namespace) -> None:
     """Run `jaxsim profile`: print the profile, explain its undefined values, and write the output files."""
     check_outputs(arguments)
-    layers = read_layers(arguments.a, arguments.layers, arguments)
+    if arguments.labels is None and arguments.images is None:
+        raise ValueError("profile needs --labels, or --images with one subfolder for each class.")
+    if runs_models(arguments):
+        layers, labels, about_the_run = _run_the_model(arguments)
+    else:
+        layers = read_layers(arguments.a, arguments.layers, arguments)
+        labels = _checked_labels(arguments)
+        about_the_run = {}
     options = row_options(arguments)
-    labels = read_labels(arguments)
-    if labels.dtype.kind == "U":
-        _check_text_labels(labels, arguments.labels)
 
     result = profile_layers(layers, labels, k=tuple(arguments.k), **options)
     _print_profile(result)
@@ -38,8 +43,42 @@ def profile(arguments: Namespace) -> None:
         "labels": arguments.labels,
         **vars(result),
         "undefined": undefined,
+        **about_the_run,
     }
     write_outputs(arguments, record, lambda: picture(result, record))
+
+
+def _run_the_model(arguments: Namespace) -> tuple[Mapping[str, np.ndarray], np.ndarray, dict[str, Any]]:
+    """Return the layers, their labels and the run's record. A text is one sample, or its tokens would be neighbours."""
+    inputs = read_inputs(arguments)
+    if arguments.labels is None:
+        labels = _subfolders_of(inputs, arguments.images)
+    else:
+        labels = _checked_labels(arguments)
+    if len(labels) != len(inputs):
+        kind = "texts that are not empty" if arguments.texts else "images"
+        raise ValueError(f"{arguments.labels} holds {len(labels):,} labels, but there are {len(inputs):,} {kind}.")
+    collection = run_models([arguments.a], [arguments.layers], inputs, "text", arguments)
+    return collection.sets[0], labels[collection.groups], record_of_run(collection, "text", arguments)
+
+
+def _subfolders_of(files: list[Path], folder: Path) -> np.ndarray:
+    """Return the class of each image, which is the subfolder of `folder` that it lies in."""
+    remedy = "Put the images of each class in a subfolder, or give --labels."
+    for file in files:
+        if file.parent == folder:
+            raise ValueError(f"{file} has no class. {remedy}")
+    labels = np.array([file.relative_to(folder).parts[0] for file in files])
+    if len(set(labels)) < 2:
+        raise ValueError(f"{folder} has only one subfolder of images. {remedy}")
+    return labels
+
+
+def _checked_labels(arguments: Namespace) -> np.ndarray:
+    labels = read_labels(arguments)
+    if labels.dtype.kind == "U":
+        _check_text_labels(labels, arguments.labels)
+    return labels
 
 
 def _check_text_labels(labels: np.ndarray, path: Path) -> None:

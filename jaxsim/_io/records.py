@@ -26,7 +26,7 @@ from jaxsim._analysis.permutation import PairwisePermutationTest, PermutationTes
 from jaxsim._inputs.arrays import is_traced, to_numpy
 from jaxsim._measures.adapters import MeasureName
 from jaxsim._measures.bounds import Envelope
-from jaxsim._results import LayerMatrix, LayerSeries, described
+from jaxsim._results import LayerMatrix, LayerSeries, with_description
 
 FORMAT_VERSION = 1
 
@@ -72,6 +72,7 @@ def record_of(result: Result) -> dict[str, Any]:
     record |= {name: getattr(result, name) for name in _DESCRIPTIONS if hasattr(result, name)}
     if isinstance(record.get("measure"), MeasureName):
         record["measure_range"] = np.array(record["measure"].range)
+        record["measure_is_distance"] = record["measure"].is_distance
     return record
 
 
@@ -136,10 +137,11 @@ def _build_result(result_class: Any, stored_fields: Mapping[str, Any], dtype: ty
         fields["measure"] = MeasureName(fields["measure"])
         lowest, highest = map(float, stored_fields["measure_range"])
         fields["measure"].range = lowest, highest
+        fields["measure"].is_distance = bool(stored_fields.get("measure_is_distance"))
     names = [name for name in _DESCRIPTIONS if hasattr(result_class, name) and name not in fields]
     description = {name: stored_fields[name] for name in names if name in stored_fields}
     result = result_class(**fields)
-    return described(result, **description) if description else result
+    return with_description(result, **description) if description else result
 
 
 def _options_of(stored: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -42,9 +42,10 @@ T = TypeVar("T")
 
 
 class MeasureName(str):
-    """The name of a user's measure. A result keeps only the name, so this also carries the range for its plot."""
+    """The name of a user's measure. A result keeps only the name, so this also carries its range and direction."""
 
     range: tuple[float, float] = (-math.inf, math.inf)
+    is_distance: bool = False
 
 
 @dataclass(frozen=True)
@@ -260,13 +261,14 @@ def adapt_instance(measure: Measure) -> UserMeasure:
 
     name = MeasureName(measure.name)
     name.range = (float(measure.range[0]), float(measure.range[1]))
+    name.is_distance = bool(measure.is_distance)
     arrays, structure = jax.tree.flatten(measure)
     return adapter(
         structure=structure,
         arrays=tuple(arrays),
         name=name,
         symmetric=bool(measure.symmetric),
-        is_distance=bool(measure.is_distance),
+        is_distance=name.is_distance,
         derivatives=2 if measure.differentiable else 0,
         range=name.range,
         invariances=invariances,
@@ -281,6 +283,10 @@ def adapt_function(function: Callable[..., Any], options: dict[str, Any], is_dis
         _require_hashable(value, f"The option {name!r}")
     leaves, structure = jax.tree.flatten(FunctionMeasure(function, constants, tuple(arrays), tuple(arrays.values())))
     name = getattr(function, "__name__", "custom")
+    if is_distance:
+        name = MeasureName(name)
+        name.range = (0, math.inf)
+        name.is_distance = True
     return UserRows(structure=structure, arrays=tuple(leaves), name=name, is_distance=is_distance)
 
 

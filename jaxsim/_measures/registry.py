@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxsim._measures.adapters import UserMeasure, adapt_function, adapt_instance
+from jaxsim._measures.adapters import MeasureName, UserMeasure, adapt_function, adapt_instance
 from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.heldout import HeldOutR2
 from jaxsim._measures.interface import Measure
@@ -59,6 +59,13 @@ def all_options() -> dict[str, tuple[Field, list[str]]]:
 def names(where: Callable[[BaseMeasure], Any] = lambda measure: True) -> str:
     """List, for a message, the measures of which something holds with their default options."""
     return ", ".join(name for name in sorted(MEASURES) if where(MEASURES[name]()))
+
+
+def is_distance(name: str) -> bool:
+    """Return whether the measure that a result names is known to be a distance."""
+    if isinstance(name, MeasureName):
+        return name.is_distance
+    return name in MEASURES and MEASURES[name].is_distance
 
 
 def builtin_name(function: Any) -> str | None:

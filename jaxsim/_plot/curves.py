@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsim._arithmetic import is_difference
 from jaxsim._plot.figures import checked_values, title_of
 from jaxsim._results import LayerMatrix, LayerSeries
 from jaxsim._warn import warn
@@ -20,6 +21,7 @@ class Curve(NamedTuple):
     """The model's name, or None if the result was not in a mapping."""
     title: str
     """The title of the measure."""
+    is_difference: bool
     names: tuple[str, ...]
     values: np.ndarray
     """The scores, of shape (layers,), or for a log (steps, layers)."""
@@ -72,6 +74,7 @@ def _checked_curve(model: Any, result: Any, steps: Any, error: Any) -> Curve:
     return Curve(
         model=None if model is None else str(model),
         title=title_of(result.measure),
+        is_difference=is_difference(result.measure),
         names=result.names,
         values=values,
         steps=steps,

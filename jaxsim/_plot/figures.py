@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsim._arithmetic import is_difference
 from jaxsim._extras import requires_extra
 from jaxsim._measures.registry import MEASURES
 from jaxsim._results import printable
@@ -105,6 +106,8 @@ def new_figure(width: float, height: float) -> Figure:
 
 def title_of(measure: str) -> str:
     """Return the title of a built-in measure, such as "CKA" for "cka". Any other name is its own title."""
+    if is_difference(measure):
+        return " ".join(map(title_of, measure.split(" ")))
     if measure in MEASURES:
         return MEASURES[measure].title
     return _TITLES_OF_STATISTICS.get(measure, measure)

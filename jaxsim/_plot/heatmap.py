@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsim._analysis.permutation import PairwisePermutationTest
+from jaxsim._arithmetic import is_difference
 from jaxsim._extras import requires_extra
 from jaxsim._inputs.layers import warn_if_guessed
 from jaxsim._measures.adapters import MeasureName
@@ -50,6 +51,8 @@ def heatmap(
     **style: Any,
 ) -> Axes:
     """Draw a matrix of scores, with a colour bar. Undefined cells are grey.
+
+    A difference of two results is drawn from blue through white to red, on a scale that is centred on 0.
 
     On axes that are under about 3 inches wide, the text is smaller, and long names keep only their end.
 
@@ -99,14 +102,11 @@ def heatmap(
     is_panel = is_small(ax)
     if is_panel:
         use_small_text(ax)
-    if isinstance(result.measure, MeasureName) and "norm" not in style:
-        ends = dict(zip(("vmin", "vmax"), result.measure.range, strict=True))
-        style = with_defaults(style, **{name: end for name, end in ends.items() if np.isfinite(end)})
-    elif result.measure in MEASURES and "norm" not in style:
-        vmin, vmax = _colour_range(values, MEASURES[result.measure].is_distance)
-        style = with_defaults(style, vmin=vmin, vmax=vmax)
+    if "norm" not in style:
+        style = with_defaults(style, **_colour_range(values, result.measure))
     ax.set_facecolor(_UNDEFINED_COLOUR)
-    image = ax.imshow(values, **with_defaults(style, cmap="magma", aspect="auto", interpolation="nearest"))
+    colours = "RdBu_r" if is_difference(result.measure) else "magma"
+    image = ax.imshow(values, **with_defaults(style, cmap=colours, aspect="auto", interpolation="nearest"))
     set_name_ticks(ax.xaxis, result.columns)
     set_name_ticks(ax.yaxis, result.rows)
     if colorbar:
@@ -153,13 +153,21 @@ def _figure_size(matrix: LayerMatrix) -> tuple[float, float]:
     return width + max(row_margin, column_margin), height + SLANT * column_margin
 
 
-def _colour_range(values: np.ndarray, is_distance: bool) -> tuple[float, float]:
-    """Return the ends of the colour bar. It covers all the scores, and 0; for a similarity it also covers 1."""
-    lowest = np.nanmin(values, initial=0)
-    highest = np.nanmax(values, initial=0 if is_distance else 1)
-    if highest == 0:  # Distances that are all 0 would leave the range empty.
-        highest = 1
-    return lowest, highest
+def _colour_range(values: np.ndarray, measure: str) -> dict[str, float]:
+    """Return those ends of the colour bar that the measure decides, as options for `imshow`."""
+    scores = values[np.isfinite(values)]
+    if is_difference(measure):
+        extent = np.abs(scores).max(initial=0) or 1  # Scores that are all 0 would leave the range empty.
+        return {"vmin": -extent, "vmax": extent}
+    if isinstance(measure, MeasureName):
+        lowest, highest = measure.range
+        ends = {"vmin": scores.min(initial=lowest), "vmax": scores.max(initial=highest)}
+        return {name: end for name, end in ends.items() if np.isfinite(end)}
+    if measure not in MEASURES:
+        return {}
+    # The bar covers all the scores, and 0. For a similarity it also covers 1.
+    highest = scores.max(initial=0 if MEASURES[measure].is_distance else 1)
+    return {"vmin": scores.min(initial=0), "vmax": highest or 1}
 
 
 def _write_scores(ax: Axes, image: AxesImage, values: np.ndarray) -> list[Text]:

@@ -58,7 +58,8 @@ def series(
     A log gets a line for each layer. Against depth, models of different depths meet by relative depth, and those of
     one depth but other names by position in the series, from 0. A point of `adjacent` has the name of the later of its
     two layers. Series drawn one after another on one `ax` meet by position, and the longest names the ticks. A model
-    whose name is already drawn in the figure keeps its colour.
+    whose name is already drawn in the figure keeps its colour. A difference of two results gets a y-axis that is
+    centred on 0.
 
     Args:
         result: A series; or a log of training, which is a list of series or one series with a leading axis; or a
@@ -116,6 +117,10 @@ def series(
         legend_entries = _draw_against_steps(ax, curves, style)
     else:
         legend_entries = _draw_against_depth(ax, curves, style)
+    if all(curve.is_difference for curve in curves):
+        extent = 1.05 * np.abs(ax.dataLim.intervaly).max()
+        if 0 < extent < np.inf:
+            ax.set_ylim(-extent, extent)
 
     if "label" not in style:
         for line, name in legend_entries:

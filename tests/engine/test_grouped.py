@@ -17,7 +17,7 @@ UNEQUAL = np.random.default_rng(0).integers(40, size=ROWS)
 
 
 def with_topics(groups, widths, strength=1.0):
-    """Related layers, in each of which the rows of a group also share a vector that the other layers know nothing of."""
+    """Related layers, in each of which the rows of a group also share a vector of that layer's own."""
     layers = related(len(groups), widths)
     return [x + strength * normal(groups.max() + 1, x.shape[1], seed=i)[groups] for i, x in enumerate(layers)]
 

@@ -33,6 +33,16 @@ def test_heatmap_keeps_names_as_text_and_marks_chance():
         plot.heatmap(LayerMatrix(values[None], NAMES, NAMES, "cka"))
 
 
+def test_a_difference_is_drawn_about_zero():
+    before, after = (
+        LayerMatrix(np.array([x] * 3), NAMES, NAMES, "nbs") for x in ([0.5, 0.5, 0.5], [0.25, 0.6, np.nan])
+    )
+    ax = plot.heatmap(after - before)
+    assert ax.images[0].get_clim() == (-0.25, 0.25) and "difference in NBS" in texts(ax.figure)
+    bottom, top = plot.series((after - before)[0]).get_ylim()
+    assert -bottom == top > 0.25
+
+
 @pytest.mark.parametrize("shape, lines", [((3,), 1), ((5, 3), 3)])
 def test_series(shape, lines):
     _, ax = plt.subplots()

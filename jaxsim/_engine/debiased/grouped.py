@@ -20,6 +20,7 @@ from jaxsim._engine.bank import Bank, map_side
 from jaxsim._engine.layer import Layer
 from jaxsim._engine.plan import Order, Plan, PreparedLayers
 from jaxsim._engine.problem import ProblemShape
+from jaxsim._inputs.arrays import AnyArray
 from jaxsim._inputs.groups import NO_GROUP
 from jaxsim._inputs.pairs import PairArray
 from jaxsim._inputs.rows import x_and_y
@@ -118,7 +119,7 @@ class _Grams:
     blocks: Int[Array, "blocks rows"]
     codes: Int[Array, " samples"]
 
-    def within_groups(self, tiles: Int[Array, "tiles 2"], order: Order) -> tuple[_Products, list[PerRow]]:
+    def within_groups(self, tiles: Int[AnyArray, "tiles 2"], order: Order) -> tuple[_Products, list[PerRow]]:
         """Sum the products of the entries within groups. Also return aᵢ for each side."""
 
         def add_tile(totals: tuple[_Products, list[PerRow]], tile: Array) -> tuple[tuple, None]:
