@@ -22,13 +22,13 @@ theme:
 nav:
   - Getting started:
       - Overview: index.md
+      - models.md
       - inputs.md
       - capture.md
       - recipes.md
       - answers.md
   - Training:
       - training.md
-      - meshes.md
       - small-batches.md
       - PyTorch: pytorch.md
       - trainers.md
@@ -37,22 +37,18 @@ nav:
       - measures.md
       - reading-a-score.md
       - prediction.md
-      - classes.md
       - scale.md
-      - plots.md
-      - files.md
+      - results.md
       - own-measures.md
-      - findings.md
   - Reference:
       - api.md
       - definitions.md
-      - corner-cases.md
       - formats.md
       - accuracy.md
       - performance.md
       - accelerators.md
-      - architecture.md
       - CHANGELOG.md
+      - CONTRIBUTING.md
 
 markdown_extensions:
   - pymdownx.highlight

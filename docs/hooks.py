@@ -10,13 +10,14 @@ from mkdocs.structure.files import File
 from nbconvert import MarkdownExporter
 
 ROOT = Path(__file__).parent.parent
+MODULES = "capture|gram|io|measures|objectives|plot|pretrained|stats|streaming"
 
 
 class PlainDocstrings(griffe.Extension):
     """Docstrings are written for `help`: examples have no fence, and a star is a norm's, not emphasis."""
 
     def on_instance(self, *, obj, **_):
-        if obj.path == "jaxsim":  # the page shows this module in two parts
+        if obj.path == "jaxsim":  # The page introduces this module itself.
             obj.docstring = None
         if obj.docstring:
             paragraphs = obj.docstring.value.split("\n\n")
@@ -25,7 +26,7 @@ class PlainDocstrings(griffe.Extension):
 
 
 def on_files(files, config):
-    sources = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md"}
+    sources = {"index.md": "README.md", "CHANGELOG.md": "CHANGELOG.md", "CONTRIBUTING.md": "CONTRIBUTING.md"}
     pages = {name: (ROOT / source).read_text("utf-8").replace("](docs/", "](") for name, source in sources.items()}
     for path in ROOT.glob("notebooks/*.ipynb"):
         text, resources = MarkdownExporter().from_filename(path, {"unique_key": path.stem})
@@ -37,7 +38,19 @@ def on_files(files, config):
     return files
 
 
+def with_docstrings(section):
+    """Append a module's docstrings to its section of api.md, which stays readable without them."""
+    module = section.partition("\n")[0]
+    directive = f"\n::: {module}\n"
+    if module == "jaxsim":
+        directive += f'    options:\n      filters: ["!^_", "!^({MODULES})$"]\n'
+    return section + directive
+
+
 def on_page_markdown(markdown, page, **_):
+    if page.file.src_uri == "api.md":
+        introduction, *sections = markdown.split("\n## ")
+        return "\n## ".join([introduction, *map(with_docstrings, sections)])
     if page.file.src_uri.startswith("notebooks/"):
         return markdown.replace("](../docs/", "](../")
     return re.sub(r"\]\((?:\.\./)?(notebooks/\w+)\.ipynb\)", r"](\1.md)", markdown)

@@ -27,7 +27,8 @@ def load(path: str | os.PathLike[str], *, layers: str | Iterable[str] | None = N
 
     Args:
         path: A .npy, .npz, .safetensors, .pt, .pth, .h5 or .hdf5 file, or a folder of .npy or .safetensors files.
-            PyTorch's files need the extra `torch`, and HDF5 files the extra `hdf5`.
+            PyTorch's files need the extra `torch`, and HDF5 files the extra `hdf5`. The .safetensors files of a folder
+            are shards, unless each holds one tensor of the same name: then each file is a layer.
         layers: The names or shell patterns of the arrays to read, in the order wanted. By default all are read.
 
     Returns:
@@ -35,8 +36,8 @@ def load(path: str | os.PathLike[str], *, layers: str | Iterable[str] | None = N
 
     Raises:
         FileNotFoundError: If `path` does not exist.
-        ValueError: If the file has another format, is damaged, or holds pickled objects or no arrays; or if an entry
-            of `layers` matches no name.
+        ValueError: If the file has another format, is damaged, or holds pickled objects or no arrays; if an HDF5 link
+            or virtual source is broken; or if an entry of `layers` matches no name.
         ModuleNotFoundError: If the format needs an extra that is not installed.
 
     Warns:

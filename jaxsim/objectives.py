@@ -494,6 +494,12 @@ def for_torch(loss: Callable[..., Any], *, has_aux: bool = False, group: "Proces
     own function runs as it is, and so sees every change to what it reads. Put `jax.jit` around it for speed. Either way
     it compiles for each new shape, so pad its batches yourself.
 
+    The sizes are the powers of two, one more between any two of them above 1,024, and those of the first batch, so that
+    a fixed shape is never padded. Padding changes a value only by rounding. Nothing is padded for a `memory_limit`, for
+    your own measure of rows, or where layers differ in length. A compiled loss looks for huge rows to warn of only in
+    its first batch. It is a few milliseconds slower if an argument is a NumPy array or your own measure, or once its
+    options have taken eight different values.
+
     Args:
         loss: Any JAX function that returns a scalar.
         has_aux: Whether `loss` returns a pair of the scalar and other results, as with `return_scores`. Their arrays
@@ -504,7 +510,9 @@ def for_torch(loss: Callable[..., Any], *, has_aux: bool = False, group: "Proces
             gradient. All ranks must make each call, with any number of rows, or none, and `loss` runs up to three
             times a step. The measure must be a built-in one that has a gradient and that an exact stream gives, or an
             instance of a `jaxsim.measures.CovarianceMeasure`. The losses then take no `per_example`, `axis_name` or
-            `memory_limit`.
+            `memory_limit`, and cannot stand inside an inner `jit`, `vmap` or `scan`. If the ranks differ in their
+            layers' names, widths, pairs, measure or `reduce`, all raise an error. A running loss also needs its layers
+            in the same order.
 
     Returns:
         A `torch.nn.Module` that takes the arguments of `loss`. It can be copied, saved if `loss` can, and put through

@@ -353,7 +353,8 @@ def difference(
     Both scores are taken on the same random subsets of the samples, so the error that they share cancels. The interval
     is often far narrower than those of the two scores suggest. It does not show bias: with few samples, a layer with
     more directions gains in CKA and NBS, and loses in "heldout_r2". Nor does it allow for choosing the two layers on
-    the same data. It costs 2 · `repeats` + 1 calls of `pairwise`.
+    the same data. Each subset leaves out a quarter of the data, and the interval errs on the wide side. It costs
+    2 · `repeats` + 1 calls of `pairwise`.
 
     Args:
         x1: A representation, with the samples first.
@@ -414,8 +415,9 @@ def interval(
 ) -> Interval:
     """Compute a jackknife confidence interval for `debiased_cka`, in closed form at the cost of a few CKAs.
 
-    It leaves out the pairs of rows within a group, or under `reduce="tokens"` within a sequence, which raise
-    `debiased_cka` even for unrelated layers. The interval is too narrow where a few samples dominate a layer.
+    It leaves out the pairs of rows within a group, or under `reduce="tokens"` within a sequence, as
+    `debiased_cka` does when it is given `groups`. The jackknife is corrected for being too wide near 0, beyond 1,024
+    rows from evenly spaced samples. The interval is too narrow where a few samples dominate a layer.
 
     Args:
         x: A representation, with the samples first.

@@ -111,8 +111,9 @@ def update(
 ) -> State:
     """Return the state after one more batch, which may have any number of rows.
 
-    Outside `jit`, batches are padded to a few sizes, so a ragged stream compiles only a few times. A minibatch
-    stream leaves out a batch of fewer than 4 counted rows, and adds those rows to `state.skipped`.
+    Outside `jit`, batches are padded to a few sizes, so a ragged stream compiles only a few times. On an
+    accelerator the padding itself compiles for each shape. Sharded batches are not padded, so give them one shape and a
+    mask. A minibatch stream leaves out a batch of fewer than 4 counted rows, and adds them to `state.skipped`.
 
     Args:
         state: The state so far.

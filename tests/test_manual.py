@@ -19,39 +19,41 @@ from jaxsim._cli.main import main
 from jaxsim._measures.registry import MEASURES
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def examples(page):
+def examples(text):
     """The Python blocks, and as calls, the commands in a block that has a title."""
-    blocks = re.findall(r'^```(python|sh(?= title))(?: title="\w+")?\n(.*?)^```', page.read_text("utf-8"), re.M | re.S)
+    blocks = re.findall(r'^```(python|sh(?= title))(?: title="\w+")?\n(.*?)^```', text, re.M | re.S)
     call = lambda line: f"assert main({line.split()[1:]}) == 0"  # noqa: E731
     return [code if kind == "python" else "\n".join(map(call, code.splitlines())) for kind, code in blocks]
 
 
-def marks(page):
-    if any("transformers" in code or "torch" in code for code in examples(page)):
-        shows_huge_rows = page.name == "reading-a-score.md"
-        return [pytest.mark.models, ignore_huge_rows] if shows_huge_rows else [pytest.mark.models]
-    return [pytest.mark.slow]
+def runs_of(page):
+    """A page runs from top to bottom, but each recipe runs alone."""
+    text = page.read_text("utf-8")
+    parts = text.split("\n### ") if page.name == "recipes.md" else [text]
+    for part in filter(examples, parts):
+        code = "\n".join(examples(part))
+        marks = [pytest.mark.models if re.search("transformers|torch|pretrained", code) else pytest.mark.slow]
+        if page.name == "reading-a-score.md":
+            marks.append(ignore_huge_rows)
+        name = page.name if len(parts) == 1 else part.partition("\n")[0]
+        yield pytest.param(code, id=name, marks=marks)
 
 
 # tests/torch_bridge/test_trainers.py runs the examples of the page that is left out here.
-PAGES_TO_RUN = [page for page in PAGES if examples(page) and page.name != "trainers.md"]
-
-
-@pytest.mark.parametrize("page", [pytest.param(page, id=page.name, marks=marks(page)) for page in PAGES_TO_RUN])
-def test_examples(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [run for page in PAGES if page.name != "trainers.md" for run in runs_of(page)])
+def test_examples(code, tmp_path, monkeypatch):
     """A comment after a `print` is the line that this very call must print."""
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(examples(page))
     code = re.sub(r"^print\((.*)\)  # (.*)", lambda line: f"check_print({line[2]!r}, {line[1]})", code, flags=re.M)
 
     def check_print(expected, *values):
         assert " ".join(map(str, values)) == expected
 
     with jax.numpy_rank_promotion("allow"), mock.patch.dict(MEASURES):
-        exec(compile(code, str(page), "exec"), {"__name__": "__main__", "main": main, "check_print": check_print})
+        exec(code, {"__name__": "__main__", "main": main, "check_print": check_print})
 
 
 def test_a_recipe_has_at_most_ten_lines():
@@ -68,6 +70,14 @@ def test_a_recipe_has_at_most_ten_lines():
 def test_a_worked_example_of_a_measure_has_under_fifteen_lines():
     blocks = re.findall(r'title="example"\n(.*?)^```', (ROOT / "docs/own-measures.md").read_text("utf-8"), re.M | re.S)
     assert len(blocks) == 3 and all(sum(map(bool, code.splitlines())) < 15 for code in blocks)
+
+
+def test_the_api_page_names_everything_in_its_section():
+    sections = {part.partition("\n")[0]: part for part in (ROOT / "docs/api.md").read_text("utf-8").split("\n## ")}
+    for name in jaxsim.__all__:
+        members = getattr(getattr(jaxsim, name), "__all__", None)
+        section = sections[f"jaxsim.{name}" if members else "jaxsim"]
+        assert all(f"`{member}`" in section for member in members or [name]), name
 
 
 def test_links():

@@ -1,4 +1,4 @@
-"""The source keeps the shape that docs/architecture.md describes, and its public names are documented."""
+"""The source keeps the shape that CONTRIBUTING.md describes, and its public names are documented."""
 
 import ast
 import inspect

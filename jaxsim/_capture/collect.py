@@ -47,7 +47,8 @@ def collect(
             `jaxsim.stats`, `heldout_r2` and `probe_accuracy`. It is stored like the result of one more reader.
         directory: A folder in which to store the results, as .npy files that `io.load` and the commands read. With
             several readers, the files go in its subfolders 0, 1 and so on. They replace an earlier collection there
-            only once all are complete.
+            only once all are complete. Only one run at a time may write there, since each removes what an unfinished
+            run has left.
         progress: Whether to show a progress bar. By default it shows on a terminal and in a notebook.
 
     Returns:

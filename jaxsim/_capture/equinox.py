@@ -27,7 +27,8 @@ def equinox(
     """Call an Equinox module, and return the activations of its submodules, named by tree path as in "layers/0".
 
     It works inside `jit`, `vmap` and `grad`. A model that takes one example goes under `vmap`, as in the example.
-    A submodule that runs under a transformation inside the model, such as `lax.scan`, cannot be captured.
+    A submodule that runs under a transformation inside the model, such as `lax.scan`, cannot be captured. A submodule
+    is wrapped for the call: it keeps its attributes and passes `isinstance`, but its `type` differs.
 
     Args:
         model: The `equinox.Module`, or one of its methods.

@@ -41,6 +41,10 @@ def linen(
     It makes the call `model.apply(variables, *args, **kwargs)`, and works inside `jit`, `vmap` and `grad`. It sees
     through `nn.remat`, `nn.jit` and `nn.scan`, and each step of a scan becomes a layer.
 
+    The steps of a scan are listed by their numbers, even if it runs in reverse, and their submodules are named like
+    "blocks/0/Dense_0". To get outputs out of a transformation, the model is run a second time. Under `jit` that costs
+    only tracing. Outside it, such a model is traced at every call, and compiled once.
+
     Args:
         model: The module.
         variables: Its variables, as `apply` takes them.

@@ -45,6 +45,14 @@ def nnx(
     It works inside `jit`, `vmap` and `grad`. It sees through `nnx.remat`, `nnx.jit` and `nnx.scan`, and each step of a
     scan becomes a layer. The call updates the model's variables, such as batch statistics, as a plain call does.
 
+    The steps of a scan are listed by their numbers, even if it runs in reverse, and their submodules are named like
+    "blocks/0/linear". To get outputs out of a transformation, the model is run a second time. Under `jit` that costs
+    only tracing. Outside it, such a model is traced at every call, and compiled once.
+
+    A module with two names is listed under the first. Under the other name, you get the calls that were made by it. If
+    one parent calls it by both, the calls are given to the names in alphabetical order. That is a guess, so it warns
+    unless the names differ only by numbers.
+
     Args:
         model: The `flax.nnx.Module`, or one of its methods.
         *args: The model's positional arguments.

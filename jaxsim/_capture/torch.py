@@ -30,6 +30,15 @@ def torch(
     come padded, with the samples first. A compiled model runs uncompiled, and has the names that it had before it was
     compiled. `DataParallel` runs on its first device alone. In train mode, BatchNorm's statistics stay as they are.
 
+    The names lack the parts that `checkpoint_wrapper` and FSDP add, but keep the "module." of
+    `DistributedDataParallel`, as its `state_dict` does. A module that passes on a dict gives the first array of floats
+    that it has added or replaced. Convolutional blocks that are chosen beside a transformer's, as in wav2vec2, come as
+    (batch, time, channels), so that one `feature_axis` serves all.
+
+    A module with two names is listed under the first. Under the other name, you get the calls that were made by it. If
+    one parent calls it by both, the calls are given to the names in their order. That is a guess, so it warns
+    unless the names differ only by numbers.
+
     Args:
         model: The module, or one of its methods, such as `model.encode_image`.
         *args: The model's positional arguments.
@@ -77,10 +86,13 @@ def hooks(
 
     The layers are named as in `named_modules`. They are copies, so a later in-place operation does not change them.
     Nested tensors and packed sequences come padded, with the samples first. `DataParallel` runs on its first device
-    alone. A block that LayerDrop skips gives its input.
+    alone. A block that LayerDrop skips gives its input. It is an error if a whole list of blocks is skipped at once, as
+    two blocks at a rate of 0.1 are in one step of a hundred, or if a block is skipped in a call of a method.
 
     A compiled model stays compiled: it compiles once more, with the hooks in its graph. The gradients are right under
     checkpointing, `DistributedDataParallel` and FSDP2, also if the loss reads only these layers and not the output.
+    For that, under `torch.distributed`, the backward pass also visits the operations up to the model's output. Only
+    those of a compiled graph do any work then.
 
     Args:
         model: The module. If you call one of its methods or submodules instead, each layer holds its latest output.

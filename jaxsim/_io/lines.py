@@ -9,12 +9,12 @@ def read_lines(path: Path, entry: str) -> list[str]:
 
     The ways in which editors and systems write the same text give the same lines.
     """
-    not_utf8 = ValueError(f"{path} is not UTF-8 text. Save it as UTF-8, with one {entry} a line.")
+    remedy = f"Save it as UTF-8, with one {entry} a line."
     try:
         text = path.read_text(encoding="utf-8")
     except UnicodeDecodeError:
-        raise not_utf8 from None
-    if "\0" in text:  # UTF-16 without its mark can pass for UTF-8.
-        raise not_utf8
+        raise ValueError(f"{path} is not UTF-8 text. {remedy}") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds a NUL character, as UTF-16 and binary files do. {remedy}")
     text = unicodedata.normalize("NFC", text.replace("\N{BYTE ORDER MARK}", ""))
     return [line.strip() for line in text.rstrip().split("\n")]

@@ -185,6 +185,21 @@ def running_loss(
     padding or not finite leaves the state as it is, and gets no gradient. The loss of one that is not finite is NaN.
     Unless `running_init` was told otherwise, huge rows are left out, and so is a batch that lies far from the others.
 
+    A batch is far out if the root mean square distance of its rows from the running mean is over 3 times the layer's
+    spread, or if its mean has moved by 3 times both its own spread and the running one. Its loss is then that of the
+    step before. It is too small if that distance, or the size of its rows, is under a third of the running one. A
+    narrow or sparse layer allows a factor of 15 in size, and one-hot labels and their students any. With n rows, all
+    these factors grow by 8 / n if n is under 8.
+
+    Part of a gradient only scales a layer. Once a layer is 1.5 times larger or smaller than in the first five steps,
+    that part starts to be dropped where it points further away, and from a factor of 2 all of it is. With `repel`, the
+    gradient also gains that of (|log g| − log 1.5 − 1 / (n − 1))² where the bracket is positive, times g if g is below
+    1. Here g is the spread of the batch's n rows over the layer's first. A layer whose features began with a spread
+    under 0.01 is not pulled down until that is 1.5. The value of the loss leaves this term out.
+
+    Layers that are in no pair are ignored, but a list must keep its length. Under `vmap`, the solver runs when it is
+    due in any of the copies.
+
     Args:
         state: The result of `running_init`, or of the step before.
         students: The student's layers, which are matched to the state's by name.

@@ -185,8 +185,12 @@ def test_without_a_network_only_the_error_is_shown(monkeypatch, caplog):
     assert not caplog.records
 
 
-def test_inputs_that_are_refused_or_doubted(monkeypatch):
+def test_inputs_that_are_refused_or_doubted(monkeypatch, tmp_path):
     bert = text_model("bert")
+    for encoding, message in (("utf-16", "is not UTF-8"), ("utf-16-le", "holds a NUL")):
+        (tmp_path / "texts.txt").write_text("plain words", encoding)
+        with pytest.raises(ValueError, match=message):
+            pretrained.collect(bert, texts=tmp_path / "texts.txt")
     with pytest.raises(TypeError, match="Text 1 must be a string, but is a float"):
         pretrained.collect(bert, texts=["a", np.nan])
     with pytest.raises(FileNotFoundError, match="One text: no such file"):
