@@ -11,6 +11,8 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxsim._inputs.names import listed
+from jaxsim._measures.adapters import MeasureName
+from jaxsim._measures.registry import is_distance
 
 _DIFFERENCE = "difference in "
 _SYMBOLS = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/"}
@@ -112,8 +114,10 @@ def _name_for_results(operation: Callable[[Any, Any], Any], left: str, right: st
     if operation is operator.add and left == right:
         return left
     if operation is operator.sub:
-        return _DIFFERENCE + (left if left == right else f"{left} and {right}")
-    return f"{_enclosed(left)} {_SYMBOLS[operation]} {_enclosed(right)}"
+        text = _DIFFERENCE + (left if left == right else f"{left} and {right}")
+    else:
+        text = f"{_enclosed(left)} {_SYMBOLS[operation]} {_enclosed(right)}"
+    return _new_name(text, is_distance(left))
 
 
 def _name_for_a_number(operation: Callable[[Any, Any], Any], left: Any, right: Any) -> str:
@@ -127,7 +131,15 @@ def _name_for_a_number(operation: Callable[[Any, Any], Any], left: Any, right: A
         return result.measure
     number_text = "a number" if is_traced else f"{float(number):g}"
     texts = [_enclosed(result.measure) if x is result else number_text for x in (left, right)]
-    return f" {_SYMBOLS[operation]} ".join(texts)
+    # What remains of a scaling has a negative factor.
+    reverses_the_order = is_scaling or (result is right and operation is not operator.add)
+    return _new_name(f" {_SYMBOLS[operation]} ".join(texts), is_distance(result.measure) != reverses_the_order)
+
+
+def _new_name(text: str, lower_is_more_alike: bool) -> str:
+    name = MeasureName(text)
+    name.is_distance = lower_is_more_alike
+    return name
 
 
 def _enclosed(measure: str) -> str:

@@ -181,7 +181,7 @@ class LayerMatrix(Arithmetic):
     def best_match(self) -> dict[str, str | None]:
         """Find the column that is most like each row: the one with the highest score, or the lowest distance.
 
-        For each column's best row, use `result.T.best_match()`.
+        1 minus a similarity counts as a distance. For each column's best row, use `result.T.best_match()`.
 
         Returns:
             The column's name under the row's name, or None for a row whose scores are all NaN.

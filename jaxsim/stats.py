@@ -71,6 +71,8 @@ def permutation_test(
 ) -> PermutationTest:
     """Test whether `x` and `y` are more alike than with the rows of `y` shuffled.
 
+    Given two matrices and a function of `jaxsim.gram`, it shuffles the rows and the columns of `y` together.
+
     Padded sequences change places only with sequences of the same mask, and groups only with groups of the same size.
     That keeps the test exact. The layers are prepared once, so a permutation costs about n² for CKA, one
     solve for NBS, and n²d for RSA and the neighbours.

@@ -23,20 +23,22 @@ def sets(model, n):
     return layers[0:13:4], layers[3:13:6]
 
 
-def check_under_both_plans(a, b, name, bound, plan):
-    expected = reference.matrix(getattr(reference, name), a, b)
-    for hardware in ("cpu", "gpu"):
-        plan(hardware)
-        close(jaxsim.pairwise(a, b, measure=name), expected, bound, 0)
-
-
 @pytest.mark.parametrize("name, bound", [("cka", 2e-6), ("nbs", 5e-6)])
 def test_gpt2_against_distilgpt2(name, bound, plan):
-    check_under_both_plans(*([x[:1024] for x in states(model)] for model in (GPT2, DISTILGPT2)), name, bound, plan)
+    """An accelerator's iteration is slow on a CPU, so its plan gets every third layer."""
+    a, b = ([x[:1024] for x in states(model)] for model in (GPT2, DISTILGPT2))
+    expected = reference.matrix(getattr(reference, name), a, b)
+    for hardware, layers in (("cpu", np.s_[:]), ("gpu", np.s_[::3])):
+        plan(hardware)
+        close(jaxsim.pairwise(a[layers], b[layers], measure=name), expected[layers, layers], bound, 0)
 
 
 def test_the_sketch(plan):
-    check_under_both_plans(states(GPT2)[0::6], states(BERT)[3::6], "sketched_cka", 3e-3, plan)
+    a, b = states(GPT2)[0::6], states(BERT)[3::6]
+    expected = reference.matrix(reference.sketched_cka, a, b)
+    for hardware in ("cpu", "gpu"):
+        plan(hardware)
+        close(jaxsim.pairwise(a, b, measure="sketched_cka"), expected, 3e-3, 0)
 
 
 @pytest.mark.parametrize("n", [300, 1024, 5000])

@@ -79,6 +79,7 @@ def test_the_transpose_and_the_best_matches():
     scores, distances = (LayerMatrix(values, MATRIX.rows, MATRIX.columns, name) for name in ("nbs", "shape_distance"))
     assert scores.best_match() == {"embed": "head", "block/1": None}
     assert distances.best_match() == {"embed": "1", "block/1": None}
-    assert distances["embed"].best_match() == "1" and (-distances["embed"]).best_match() == "1"
+    for row in (scores["embed"], distances["embed"]):
+        assert {x.best_match() for x in (-row, 1 - row, row - 1, 1 + row, 1 / row, row * row)} == {row.best_match()}
     with pytest.raises(ValueError, match="Pick one step"):
         jax.tree.map(lambda x: x[None], scores).best_match()

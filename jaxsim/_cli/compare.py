@@ -112,6 +112,8 @@ def compare(arguments: Namespace) -> None:
                 pairwise_test(sets, inputs, groups, measure, key, arguments.permutations, options)
             )
 
+    if has_models:
+        print(f"The rows are {request.paths[0].as_posix()}, and the columns {request.paths[-1].as_posix()}.")
     _print(result, chance, test)
     streamed = None
     if state is not None:
@@ -281,10 +283,12 @@ def _chance(request: _Request, result: LayerMatrix, state: streaming.State | Non
     return np.where(np.isnan(result), np.nan, levels)
 
 
-def _chance_with_other_inputs(request: _Request, result: LayerMatrix) -> np.ndarray | None:
-    """Return the scores with each input of A beside another input of B. For debiased CKA, chance is about 0 anyway."""
-    if isinstance(request.measure, DebiasedCKA) or request.groups is None:
-        return None
+def _chance_with_other_inputs(request: _Request, result: LayerMatrix) -> np.ndarray:
+    """Return the scores with each input of A beside another input of B.
+
+    For tokens, even debiased CKA is then above 0, since any two texts share their positions.
+    """
+    assert request.groups is not None
     order, has_partner = rows_of_other_groups(request.groups, request.seed)
     a, b = x_and_y(request.files)
     moved = OrderedDict((name, x[order]) for name, x in b.items())

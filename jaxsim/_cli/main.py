@@ -180,6 +180,8 @@ def _warning_printer() -> Callable[..., None]:
         text = str(message)
         if "jaxsim.outliers" in text:
             text += " For this command, save that mask with np.save, and give its file to --mask."
+        if text.startswith("Groups change places"):
+            text += " For models on texts of many lengths, test their means, with --unit text."
         if text not in printed:
             print(f"jaxsim: warning: {text}", file=sys.stderr)
             printed.add(text)

@@ -28,6 +28,8 @@ def as_images(images: Iterable[Any] | str | os.PathLike[str]) -> list[Any]:
     """Return the user's images as a list. Those of a folder are its files and its subfolders', sorted by path."""
     if isinstance(images, str | os.PathLike):
         images = _files_in(Path(images))
+    if isinstance(images, np.ndarray) and images.ndim == 3 and images.shape[-1] <= 4:
+        raise TypeError(f"images has shape {images.shape}, like a single image. Pass a list of images.")
     images = list(images)
     if not images:
         raise ValueError("images is empty.")

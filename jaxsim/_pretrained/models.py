@@ -1,6 +1,7 @@
 """Finds a model and its tokeniser or image processor, and holds the weights only while they are needed."""
 
 import gc
+import inspect
 import logging
 import os
 from collections.abc import Iterator
@@ -14,9 +15,6 @@ import transformers
 
 from jaxsim._hardware import share_with_pytorch
 from jaxsim._inputs.names import listed
-
-# Checkpoints often lack these weights, and no block reads them.
-_OPTIONAL_WEIGHTS = ("pooler", "mask_token")
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,8 @@ class Model:
         if not (isinstance(model, tuple | list) and len(model) == 2 and hasattr(model[0], "base_model")):
             raise TypeError(
                 "A model must be a hub name, a folder, or a pair of a transformers model and its tokeniser or image "
-                f"processor, but got a {type(model).__name__}. For other modules, use capture.collect."
+                f"processor, but got a {type(model).__name__}. Give each model as an argument of its own. For "
+                "other modules, use capture.collect."
             )
         module, preprocessor = model
         name = module.config.name_or_path or type(module).__name__
@@ -103,10 +102,21 @@ def in_evaluation(model: Model, reads_texts: bool) -> Iterator[Any]:
     module = _loaded(model, reads_texts) if model.module is None else _encoder_of(model.module, reads_texts)
     if module.device.type == "cuda":
         share_with_pytorch(module.device.index)
+    argument = "input_ids" if reads_texts else "pixel_values"
+    if argument not in inspect.signature(module.forward).parameters:
+        raise ValueError(
+            f"{model.name} takes no {argument}, so it does not read {'texts' if reads_texts else 'images'}."
+        )
+
     modes = [(part, part.training) for part in module.modules()]
+    mask_ratio = getattr(module.config, "mask_ratio", None)
     try:
+        if mask_ratio:  # A masked autoencoder would drop most patches at random.
+            module.config.mask_ratio = 0.0
         yield module.eval()
     finally:
+        if mask_ratio:
+            module.config.mask_ratio = mask_ratio
         for part, was_training in modes:
             part.training = was_training
 
@@ -120,20 +130,20 @@ def release_memory() -> None:
 def _loaded(model: Model, reads_texts: bool) -> Any:
     """Load the weights: on an accelerator as they are stored, and on a CPU in float32."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    options: dict[str, Any] = {"dtype": "auto" if accelerator else torch.float32}
-    if hasattr(model.config, "mask_ratio"):  # A masked autoencoder would drop most patches at random.
-        options["mask_ratio"] = 0.0
+    dtype = "auto" if accelerator else torch.float32
     with _loading(model.name, "its weights could not be read"):
         module, report = transformers.AutoModel.from_pretrained(
-            model.name, trust_remote_code=False, output_loading_info=True, **options
+            model.name, trust_remote_code=False, output_loading_info=True, dtype=dtype
         )
 
     encoder = _encoder_of(module, reads_texts)
+    if any(name.startswith("pooler.") for name in report["missing_keys"]):  # Only some checkpoints have one.
+        module.pooler = None
     in_use = set(encoder.parameters())
     missing = [
         name
         for name, weight in module.named_parameters()
-        if name in report["missing_keys"] and weight in in_use and not any(part in name for part in _OPTIONAL_WEIGHTS)
+        if name in report["missing_keys"] and weight in in_use and not name.endswith("mask_token")
     ]
     if missing:
         raise ValueError(
@@ -146,6 +156,6 @@ def _loaded(model: Model, reads_texts: bool) -> Any:
 def _encoder_of(module: Any, reads_texts: bool) -> Any:
     """Return the model without its head, its decoder, or its tower for the other kind of input."""
     module = module.base_model
-    if module.config.is_encoder_decoder:
+    if hasattr(module, "encoder") and hasattr(module, "decoder"):
         return module.get_encoder()
     return getattr(module, "text_model" if reads_texts else "vision_model", module)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -28,6 +28,8 @@ def as_texts(texts: Iterable[str] | str | os.PathLike[str]) -> list[str]:
         if not lines:
             raise ValueError(f"{texts} holds no texts.")
         return lines
+    if isinstance(texts, Mapping) or getattr(texts, "ndim", 1) != 1:
+        raise TypeError(f"texts must be a list of strings, but is a {type(texts).__name__}. Pass its column of texts.")
     texts = list(texts)
     if not texts:
         raise ValueError("texts is empty.")
@@ -75,7 +77,7 @@ class Texts:
         is_special = is_added | (np.isin(ids, _special_ids(own_model.preprocessor)) & (attention_mask > 0))
 
         def positions_of(name: str, x: Any) -> Positions:
-            if x.ndim == 2 and self.takes_means:  # The model has pooled this layer itself.
+            if x.ndim == 2 and len(x) == len(ids) and self.takes_means:  # The model has pooled this layer itself.
                 has_tokens = samples.max(axis=1, keepdims=True)
                 return Positions(x[:, None], has_tokens, np.zeros(has_tokens.shape, bool))
             if x.ndim != 3 or x.shape[:2] != ids.shape:
@@ -122,12 +124,14 @@ def _tokenised(text: str, model: "Model") -> _Tokens:
 def _longest(model: "Model") -> int:
     """Return the most tokens that the model is given of one text."""
     config = model.config.get_text_config()
-    longest = min(model.preprocessor.model_max_length, _LONGEST)
     positions = getattr(config, "max_position_embeddings", None) or 0
-    if not 0 < positions < longest:
-        return longest
+    if positions <= 0:  # The model's positions are relative.
+        positions = _LONGEST
     # RoBERTa and its kin count their positions from the id after that of their padding token, which is 1.
-    return positions - 2 if getattr(config, "pad_token_id", None) == 1 else positions
+    is_like_roberta = hasattr(config, "type_vocab_size") or config.model_type == "mpnet"
+    if is_like_roberta and config.pad_token_id == 1:
+        positions -= 2
+    return min(model.preprocessor.model_max_length, positions, _LONGEST)
 
 
 def _special_ids(tokeniser: Any) -> list[int]:

@@ -186,10 +186,10 @@ def running_loss(
     Unless `running_init` was told otherwise, huge rows are left out, and so is a batch that lies far from the others.
 
     A batch is far out if the root mean square distance of its rows from the running mean is over 3 times the layer's
-    spread, or if its mean has moved by 3 times both its own spread and the running one. Its loss is then that of the
-    step before. It is too small if that distance, or the size of its rows, is under a third of the running one. A
-    narrow or sparse layer allows a factor of 15 in size, and one-hot labels and their students any. With n rows, all
-    these factors grow by 8 / n if n is under 8.
+    spread, or if its mean has moved by 3 times both its own spread and the running one. Such a batch gets the loss of
+    the step before. A batch is too small if that distance, or the size of its rows, is under a third of the running
+    one. A narrow or sparse layer allows a factor of 15 in size. A layer in which half of the rows have at most one
+    positive entry allows any size, and so do its students. With n rows, all factors grow by 8 / n if n is under 8.
 
     Part of a gradient only scales a layer. Once a layer is 1.5 times larger or smaller than in the first five steps,
     that part starts to be dropped where it points further away, and from a factor of 2 all of it is. With `repel`, the

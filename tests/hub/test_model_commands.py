@@ -1,6 +1,7 @@
 """`jaxsim compare` and `jaxsim profile` on models."""
 
 import json
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -48,6 +49,8 @@ def test_texts_are_groups_and_so_are_their_copies():
     close(record["values"], debiased_matrix(a, b, groups), 2e-6)
     assert record["measure"] == "debiased_cka" and record["collected"]["samples"] == len(groups)
     assert record["collected"]["left_out"]["a"]["outliers"] == len(texts)
+    order, has_partner = rows_of_other_groups(groups, seed=0)
+    close(record["chance"], debiased_matrix(a[:, has_partner], b[:, order[has_partner]], groups[has_partner]), 2e-6)
     assert main(["plot", "out.json", "--plot", "again.png"]) == 0
 
     record = result_of("compare gpt2 gpt2 --texts texts.txt --measure nbs --plot out.svg --directory kept")
@@ -99,10 +102,8 @@ def test_a_profile_takes_its_classes_from_subfolders_or_a_file(tmp_path, capsys)
 def test_gpt2_against_bert():
     from transformers import AutoModel, AutoTokenizer
 
-    from benchmarks.activations import paragraphs
-
     names = "openai-community/gpt2", "google-bert/bert-base-uncased"
-    texts = [text for text in paragraphs() if len(text) < 70][:24]
+    texts = [line.strip() for line in topics["types"].splitlines() if len(line) > 50][:24]
     write("texts.txt", texts)
     scores = np.array(result_of(f"compare {names[0]} {names[1]} --texts texts.txt")["values"])
     pairs = [(AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)) for name in names]

@@ -147,6 +147,35 @@ def test_with_a_directory_the_layers_do_not_pile_up_in_memory(tmp_path):
     assert peak < sum(x.nbytes for x in layers.values()) / 4
 
 
+def test_kinds_of_model_with_traps_of_their_own(tmp_path):
+    import transformers
+
+    sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=16)
+    autoencoder = transformers.ViTMAEModel(transformers.ViTMAEConfig(**sizes, image_size=24, patch_size=8))
+    pair = autoencoder, image_model("vit")[1]
+    first, second = (stacked(pretrained.collect(pair, images=photographs(2))[0]) for _ in range(2))
+    close(first, second)
+    assert autoencoder.config.mask_ratio == 0.75
+
+    bert, tokeniser = text_model("bert")
+    config = transformers.RobertaConfig(**sizes, max_position_embeddings=tokeniser.model_max_length)
+    _, groups = pretrained.collect((transformers.RobertaModel(config), tokeniser), texts=["word " * 600])
+    assert len(groups) == 512 - 2 - 2
+
+    t5, t5_tokeniser = text_model("t5")
+    encoder = transformers.T5EncoderModel(transformers.T5Config.from_dict(t5.config.to_dict()))
+    layers, _ = pretrained.collect(saved((encoder, t5_tokeniser), tmp_path / "encoder"), texts=TEXTS[:2])
+    assert list(layers) == ["block.0", "block.1"]
+
+    with pytest.raises(ValueError, match="No layer is named 'pooler'"):  # Its weights would be random.
+        pretrained.collect(saved((bert, tokeniser), tmp_path / "bert"), texts=TEXTS, unit="text", layers="pooler")
+    flattening = transformers.OPTModel(transformers.OPTConfig(**sizes, ffn_dim=8, word_embed_proj_dim=16))
+    with pytest.warns(JaxsimWarning, match="first axis"), pytest.raises(ValueError, match="Choose other layers"):
+        pretrained.collect((flattening, tokeniser), texts=TEXTS[:2], unit="text", layers="*fc2")
+    with pytest.raises(ValueError, match="takes no input_ids"):
+        pretrained.collect((autoencoder, tokeniser), texts=TEXTS)
+
+
 def test_models_that_would_give_nonsense_are_refused(tmp_path):
     model, tokeniser = text_model("gpt2")
     model.save_pretrained(tmp_path / "alone")
@@ -193,6 +222,10 @@ def test_inputs_that_are_refused_or_doubted(monkeypatch, tmp_path):
             pretrained.collect(bert, texts=tmp_path / "texts.txt")
     with pytest.raises(TypeError, match="Text 1 must be a string, but is a float"):
         pretrained.collect(bert, texts=["a", np.nan])
+    with pytest.raises(TypeError, match="Pass its column"):
+        pretrained.collect(bert, texts={"text": TEXTS})
+    with pytest.raises(TypeError, match="like a single image"):
+        pretrained.collect(image_model("vit"), images=np.zeros((8, 8, 3), np.uint8))
     with pytest.raises(FileNotFoundError, match="One text: no such file"):
         pretrained.collect(bert, texts="One text")
     with pytest.raises(TypeError, match="Image 0 must be"):

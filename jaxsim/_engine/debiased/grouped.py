@@ -78,7 +78,8 @@ class GroupedPlan(Plan):
     def run(
         self, problem: ProblemShape, sides: list[list[Bank]], row_mask: RowMask, pairs: PairArray
     ) -> PreparedLayers:
-        measure: GroupedCKA = problem.measure
+        # Under a user's `jit` the groups are constants, and XLA would take long to fold the sums over them.
+        measure: GroupedCKA = lax.optimization_barrier(problem.measure)
         plain = self.plain.run(replace(problem, measure=CKA()), sides, row_mask, pairs)
         codes = jnp.where(row_mask.mask, measure.groups.codes, NO_GROUP)
         grams = _Grams(sides, jnp.asarray(measure.blocks), codes)
