@@ -1,12 +1,7 @@
 """`jaxsim compare`."""
 
 import math
-import warnings
 from argparse import Namespace
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -15,36 +10,27 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jaxsim import streaming
-from jaxsim._analysis.permutation import PairwisePermutationTest, pairwise_test, permuted_scores
+from jaxsim._analysis.permutation import PairwisePermutationTest, pairwise_test
 from jaxsim._analysis.sets import score_matrix
 from jaxsim._cli.causes import cause_in_array, cause_in_state, dead_features, report
-from jaxsim._cli.files import read_extra, read_labels, read_layers, row_options
-from jaxsim._cli.models import read_inputs, record_of_run, rows_of_other_groups, run_models, runs_models
+from jaxsim._cli.chance import chance_by_formula, chance_with_other_inputs
+from jaxsim._cli.models import runs_models
 from jaxsim._cli.outputs import check_outputs, write_outputs
 from jaxsim._cli.pictures import picture
-from jaxsim._engine import CallOptions
-from jaxsim._hardware import CPU, can_call_back, hardware_of
-from jaxsim._inputs.checks import checked_inputs
+from jaxsim._cli.request import Request, request_for_files, request_for_models, with_a_progress_bar
+from jaxsim._hardware import CPU
 from jaxsim._inputs.groups import groups_or_warning
-from jaxsim._inputs.layers import Layers, layer_sets, warn_if_guessed
-from jaxsim._inputs.rows import Inputs, x_and_y
-from jaxsim._limits import check_limit, size_text
-from jaxsim._measures.base import BaseMeasure
-from jaxsim._measures.chance import chance_of
-from jaxsim._measures.debiased import DebiasedCKA
-from jaxsim._measures.grouped import MIN_GROUPS
-from jaxsim._measures.heldout import HeldOutFit
+from jaxsim._inputs.layers import warn_if_guessed
+from jaxsim._limits import size_text
 from jaxsim._measures.registry import all_options, resolve
 from jaxsim._measures.sketched import SketchedCKA
 from jaxsim._results import LayerMatrix, number, table
-from jaxsim._streaming.scores import estimator_of, stream_scores
+from jaxsim._streaming.scores import estimator_of
 from jaxsim._streaming.state import Spec
 from jaxsim._warn import warn
 
 _HIGH_CHANCE = 0.1  # above which each cell shows its chance level
 _ALPHA = 0.05
-_PATIENCE = 2  # seconds before a progress bar appears
-_SHUFFLES = 5  # whose mean is the chance level where ties defeat the formula
 _BATCHES_IN_THE_LIMIT = 8  # A batch is copied several times on its way into a stream.
 
 
@@ -56,38 +42,13 @@ def flags() -> dict[str, Any]:
     return {name: option for name, option in all_options().items() if name not in ("seed", "groups")}
 
 
-@dataclass(frozen=True)
-class _Request:
-    """What the command was asked to compare."""
-
-    paths: list[Any]
-    files: list[Any]
-    """The layers of each path, by name. There is one entry if a file is compared with itself."""
-    row_options: dict[str, Any]
-    measure: BaseMeasure
-    memory_limit: int | None
-    seed: int
-    groups: np.ndarray | None
-    about_the_run: dict[str, Any]
-    """What the JSON result says of the models' inputs. It is empty if the layers come from files."""
-
-    @property
-    def groups_of_the_score(self) -> np.ndarray | None:
-        return self.groups if isinstance(self.measure, DebiasedCKA | HeldOutFit) else None
-
-    def checked(self, as_two_sets: bool = False) -> tuple[list[Layers], Inputs]:
-        files = x_and_y(self.files) if as_two_sets else self.files
-        sets = layer_sets(None, **dict(zip("ab", files, strict=False)))
-        return sets, checked_inputs(sets, **self.row_options)
-
-
 def compare(arguments: Namespace) -> None:
     check_outputs(arguments)
     has_models = runs_models(arguments)
     name = arguments.measure or ("debiased_cka" if has_models else "cka")
     measure_options = _measure_options(name, arguments)
     measure = resolve(name, measure_options)
-    request = _run_the_models(arguments, measure) if has_models else _read(arguments, measure)
+    request = request_for_models(arguments, measure) if has_models else request_for_files(arguments, measure)
 
     batch_size = _batch_size(request, None if has_models else arguments.batch_size, arguments.permutations)
     if batch_size:
@@ -95,19 +56,19 @@ def compare(arguments: Namespace) -> None:
         result = streaming.compute(state, measure=measure.name, **vars(measure))
     else:
         state = None
-        with _with_a_progress_bar(request) as options:
+        with with_a_progress_bar(request) as options:
             result = score_matrix(*request.checked(), measure, options, request.groups_of_the_score)
             jax.block_until_ready(result)
     warn_if_guessed(result.rows)
     warn_if_guessed(result.columns)
-    chance = _chance_with_other_inputs(request, result) if has_models else _chance(request, result, state)
+    chance = chance_with_other_inputs(request, result) if has_models else chance_by_formula(request, result, state)
 
     test = None
     if arguments.permutations:
         sets, inputs = request.checked(as_two_sets=True)
         key = jax.random.key(request.seed)
         groups = groups_or_warning(request.groups, sets, inputs)
-        with _with_a_progress_bar(request) as options:
+        with with_a_progress_bar(request) as options:
             test = jax.block_until_ready(
                 pairwise_test(sets, inputs, groups, measure, key, arguments.permutations, options)
             )
@@ -155,62 +116,7 @@ def _measure_options(measure: str, arguments: Namespace) -> dict[str, Any]:
     return options
 
 
-def _read(arguments: Namespace, measure: BaseMeasure) -> _Request:
-    rows = row_options(arguments)
-    if arguments.labels:
-        read_labels(arguments)  # This only refuses a wrong name, or samples in two orders.
-    paths = [arguments.a]
-    files = [read_layers(arguments.a, arguments.layers, arguments)]
-    if arguments.b or arguments.layers_b:
-        paths.append(arguments.b or arguments.a)
-        files.append(read_layers(paths[1], arguments.layers_b or arguments.layers, arguments))
-    groups = None if arguments.groups is None else read_extra("groups", arguments)
-    request = _Request(paths, files, rows, measure, check_limit(arguments.memory_limit), arguments.seed, groups, {})
-    if groups is not None and request.groups_of_the_score is None and not arguments.permutations:
-        warn(f"--groups serves debiased_cka, heldout_r2 and --permutations, so it does not change {measure.name}.")
-    return request
-
-
-def _run_the_models(arguments: Namespace, measure: BaseMeasure) -> _Request:
-    if arguments.labels is not None or (arguments.images is not None and arguments.unit == "text"):
-        flag = "--unit" if arguments.labels is None else "--labels"
-        raise ValueError(f"{flag} has no use in comparing models on {'texts' if arguments.texts else 'images'}.")
-    memory_limit = check_limit(arguments.memory_limit)
-    inputs = read_inputs(arguments)
-    # The copies of a text are one group, under the number of the first.
-    first_numbers: dict[Any, int] = {}
-    originals = np.array([first_numbers.setdefault(entry, number) for number, entry in enumerate(inputs)])
-    if len(first_numbers) < MIN_GROUPS:
-        raise ValueError(
-            f"{arguments.texts or arguments.images} holds only {len(first_numbers)} different "
-            f"{'lines' if arguments.texts else 'images'}. A comparison needs {MIN_GROUPS}, and better some hundreds."
-        )
-
-    models = [arguments.a]
-    layers = [arguments.layers]
-    if arguments.b not in (None, arguments.a) or arguments.layers_b:
-        models.append(arguments.b or arguments.a)
-        layers.append(arguments.layers_b or arguments.layers)
-    collection = run_models(models, layers, inputs, arguments.unit, arguments)
-    groups = originals[collection.groups]
-    about_the_run = record_of_run(collection, arguments.unit, arguments)
-    rows = row_options(arguments)
-    return _Request(models, collection.sets, rows, measure, memory_limit, arguments.seed, groups, about_the_run)
-
-
-@contextmanager
-def _with_a_progress_bar(request: _Request) -> Iterator[CallOptions]:
-    """Give the options of a call that shows a bar on a terminal, once it has taken a while."""
-    disable = None if can_call_back() else True
-    with tqdm(total=1, disable=disable, delay=_PATIENCE, leave=False, bar_format="{l_bar}{bar}| {elapsed}") as bar:
-
-        def advance(share: float) -> None:
-            bar.update(min(share, 1 - bar.n))
-
-        yield CallOptions(memory_limit=request.memory_limit, progress=None if bar.disable else advance)
-
-
-def _batch_size(request: _Request, asked_for: int | None, permutations: int | None) -> int | None:
+def _batch_size(request: Request, asked_for: int | None, permutations: int | None) -> int | None:
     """Return the samples to stream at a time: as asked, or for files beyond the limit whose moments are smaller."""
     measure = request.measure
     sets, inputs = request.checked()
@@ -244,7 +150,7 @@ def _batch_size(request: _Request, asked_for: int | None, permutations: int | No
     return 2 ** int(math.log2(max(1, samples)))
 
 
-def _streamed(request: _Request, batch_size: int) -> streaming.State:
+def _streamed(request: Request, batch_size: int) -> streaming.State:
     _, inputs = request.checked()
     estimator = estimator_of(request.measure)
     parts: list[Any] = [np.s_[start : start + batch_size] for start in range(0, inputs.sequences, batch_size)]
@@ -264,41 +170,7 @@ def _streamed(request: _Request, batch_size: int) -> streaming.State:
     )
 
 
-def _chance(request: _Request, result: LayerMatrix, state: streaming.State | None) -> np.ndarray | None:
-    """Return the chance level by the measure's formula, or by shuffling for the cells in which that does not hold."""
-    formula = chance_of(request.measure)
-    if formula is None:
-        return None
-    if state is not None:
-        return np.where(np.isnan(result), np.nan, stream_scores(state, formula, hardware_of([state.counts])))
-
-    # The scores have drawn their warnings already.
-    with warnings.catch_warnings(action="ignore"), _with_a_progress_bar(request) as options:
-        levels = np.asarray(score_matrix(*request.checked(), formula, options))
-        is_missing = np.isnan(levels) & ~np.isnan(result)
-        if is_missing.any():
-            keys = jax.random.split(jax.random.key(request.seed), _SHUFFLES)
-            draws = permuted_scores(*request.checked(as_two_sets=True), None, request.measure, keys, options)
-            levels = np.where(is_missing, draws[1:].mean(axis=0), levels)
-    return np.where(np.isnan(result), np.nan, levels)
-
-
-def _chance_with_other_inputs(request: _Request, result: LayerMatrix) -> np.ndarray:
-    """Return the scores with each input of A beside another input of B.
-
-    For tokens, even debiased CKA is then above 0, since any two texts share their positions.
-    """
-    assert request.groups is not None
-    order, has_partner = rows_of_other_groups(request.groups, request.seed)
-    a, b = x_and_y(request.files)
-    moved = OrderedDict((name, x[order]) for name, x in b.items())
-    mismatched = replace(request, files=[a, moved], row_options=request.row_options | {"mask": has_partner})
-    with warnings.catch_warnings(action="ignore"), _with_a_progress_bar(request) as options:
-        levels = score_matrix(*mismatched.checked(), request.measure, options, request.groups_of_the_score)
-        return np.where(np.isnan(result), np.nan, levels)
-
-
-def _report_undefined_layers(request: _Request, result: LayerMatrix, state: streaming.State | None) -> dict[str, Any]:
+def _report_undefined_layers(request: Request, result: LayerMatrix, state: streaming.State | None) -> dict[str, Any]:
     """Print why each layer without any score has none, and return those causes for "a" and for "b"."""
     undefined = {}
     for side, (path, layers) in enumerate(zip(request.paths, request.files, strict=True)):

@@ -4,8 +4,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from jaxsim._capture.choice import blocks
 from jaxsim._extras import requires_extra
 from jaxsim._pretrained.collect import BATCH_SIZE
@@ -64,20 +62,3 @@ def record_of_run(collection: "Collection", unit: str, arguments: Namespace) -> 
     inputs = {"texts": arguments.texts, "unit": unit} if arguments.texts else {"images": arguments.images}
     left_out = dict(zip("ab", map(dict, collection.left_out), strict=False))
     return {"collected": {**inputs, "samples": len(collection.groups), "left_out": left_out}}
-
-
-def rows_of_other_groups(groups: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return for each row the one at its place in another group, and whether that group is long enough to have one.
-
-    Each group meets the next in size, and groups of one size stand in a random order. So nearly all rows have a partner
-    even if no two texts are equally long, which a permutation of whole groups would need.
-    """
-    _, codes, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    by_group = np.argsort(codes, kind="stable")
-    starts = np.cumsum(sizes) - sizes
-    places = np.argsort(by_group) - starts[codes]
-    # `RandomState` gives the same order in every release of NumPy.
-    by_size = np.lexsort((np.random.RandomState(seed % 2**32).permutation(len(sizes)), sizes))
-    partners = np.roll(by_size, -1)[np.argsort(by_size)][codes]
-    has_partner = places < sizes[partners]
-    return by_group[starts[partners] + np.where(has_partner, places, 0)], has_partner

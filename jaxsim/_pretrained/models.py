@@ -74,9 +74,8 @@ def _named(name: str, reads_texts: bool) -> Model:
             return Model(name, config, transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
     with _loading(name, "it has no tokeniser that loads, so it may not be a model of texts"):
         tokeniser = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if len(tokeniser) <= len(
-        tokeniser.all_special_ids
-    ):  # transformers makes up such a one where the files are missing.
+    # Where the files are missing, transformers makes up a tokeniser of special tokens alone.
+    if len(tokeniser) <= len(tokeniser.all_special_ids):
         raise ValueError(f"{name} has no tokeniser. Save one there with the tokeniser's save_pretrained.")
     return Model(name, config, tokeniser)
 
@@ -104,9 +103,8 @@ def in_evaluation(model: Model, reads_texts: bool) -> Iterator[Any]:
         share_with_pytorch(module.device.index)
     argument = "input_ids" if reads_texts else "pixel_values"
     if argument not in inspect.signature(module.forward).parameters:
-        raise ValueError(
-            f"{model.name} takes no {argument}, so it does not read {'texts' if reads_texts else 'images'}."
-        )
+        kind = "texts" if reads_texts else "images"
+        raise ValueError(f"{model.name} takes no {argument}, so it does not read {kind}.")
 
     modes = [(part, part.training) for part in module.modules()]
     mask_ratio = getattr(module.config, "mask_ratio", None)

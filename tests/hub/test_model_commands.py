@@ -10,8 +10,8 @@ from small_models import POSITIONS, TEXTS, image_model, photographs, saved, segm
 
 import jaxsim
 from benchmarks import reference
+from jaxsim._cli.chance import rows_of_other_groups
 from jaxsim._cli.main import main
-from jaxsim._cli.models import rows_of_other_groups
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,8 @@ def debiased_matrix(a, b, groups):
 
 
 @pytest.mark.models
-def test_texts_are_groups_and_so_are_their_copies():
+def test_texts_are_groups_and_so_are_their_copies(monkeypatch):
+    monkeypatch.setattr("jaxsim._cli.chance._COPIED_BYTES", 1)
     pairs = [text_model(name) for name in ("gpt2", "bert")]
     saved(pairs[0], "gpt2")
     saved(pairs[1], "bert")
