@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import jaxsim
 from benchmarks import reference
-from jaxsim._cli import compare
+from jaxsim._cli import request
 from jaxsim._cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("always::jaxsim.JaxsimWarning")  # The command prints them.
@@ -163,8 +163,8 @@ def test_minibatches_are_drawn_from_the_whole_of_a_sorted_file():
 def test_a_terminal_gets_a_bar(measure, monkeypatch):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
-    monkeypatch.setattr(compare, "tqdm", partial(compare.tqdm, mininterval=0, miniters=0))
-    monkeypatch.setattr(compare, "_PATIENCE", 0)
+    monkeypatch.setattr(request, "tqdm", partial(request.tqdm, mininterval=0, miniters=0))
+    monkeypatch.setattr(request, "_PATIENCE", 0)
     run(f"compare b.npz --measure {measure}")
     assert "100%" in terminal.getvalue()
 
