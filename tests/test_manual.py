@@ -175,6 +175,22 @@ def test_the_benchmark_of_regularisers():
     assert penalised["linear probe"] < plain["linear probe"] - 10 and penalised["task"] > 90
 
 
+@pytest.mark.models
+def test_the_benchmark_of_distillation_resumes(tmp_path):
+    from benchmarks.distillation import __main__ as distillation
+
+    experiment = distillation.Experiment(tmp_path, steps=20, held_out=2)
+    runs = [("two students", "running nbs", weight, 1) for weight in (0.0, 16.0)]
+    runs.append(("narrow student", "principal components", 4.0, 0))
+    losses = [experiment.task_loss(*run) for run in runs]
+    alone, together, _ = map(json.loads, experiment.path.read_text().splitlines())
+    assert together["NBS"] > alone["NBS"] and np.isfinite(losses).all()
+    with mock.patch.object(distillation, "run", side_effect=AssertionError):
+        assert [distillation.Experiment(tmp_path, steps=20, held_out=2).task_loss(*run) for run in runs] == losses
+    for best in (1 / 4, 4, 64):
+        assert distillation.best_weight(lambda weight, best=best: abs(np.log(weight / best))) == best
+
+
 @pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     def run(*command):

@@ -1,0 +1,1 @@
+"""Which added loss helps a small language model most, against strong baselines. It needs the extra `notebooks`."""
