@@ -30,8 +30,9 @@ def test_repeats_in_the_order_of_their_runs_are_noticed():
         with pytest.warns(JaxsimWarning, match="300 of 400 rows are copies"):
             assert call() > 0.2
         assert call(groups=ids) < 0.1
-    with pytest.warns(JaxsimWarning, match="rows are copies .* stats.interval"):
-        jaxsim.debiased_cka(layer, recording)
+    with pytest.warns(JaxsimWarning, match="rows are copies .* groups="):
+        assert jaxsim.debiased_cka(layer, recording) > 0.2
+    assert jaxsim.debiased_cka(layer, recording, groups=ids) < 0.1
     jaxsim.heldout_r2(layer, noise)  # Independent rows on one side need no groups, and nor do labels.
     jaxsim.heldout_r2(np.eye(100, dtype=np.float32)[ids], recording)
 

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 import jaxsim
 from benchmarks import reference
-from jaxsim._cli import request
+from jaxsim._cli import compare, request
 from jaxsim._cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("always::jaxsim.JaxsimWarning")  # The command prints them.
