@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
 from jaxsim._engine import CallOptions, RowSource, pair_sums
-from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.checks import checked_inputs, narrowed, refuse_before_reading
 from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
-from jaxsim._inputs.layers import layer_sets, one_layer
+from jaxsim._inputs.layers import Layers, layer_sets, one_layer
 from jaxsim._inputs.pairs import all_pairs, as_matrix
 from jaxsim._inputs.rows import Inputs, Reduce, x_and_y
 from jaxsim._limits import check_limit, naming_the_memory_limit
@@ -83,9 +83,7 @@ def envelope(
     """
     sets = [one_layer(x, "x"), one_layer(y, "y")]
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    warn_if_outliers_dominate(sets, inputs)
-    run = partial(_envelopes, options=CallOptions(single=True))
-    return run(narrowed(inputs, remove_offsets=True, trace_first=run))
+    return _checked_envelopes(sets, inputs, CallOptions(single=True))
 
 
 def discrepancy(
@@ -132,9 +130,7 @@ def discrepancy(
     sets = layer_sets(layer_axis, a=a, b=b)
     options = CallOptions(memory_limit=check_limit(memory_limit))
     inputs = checked_inputs(sets, mask, reduce, feature_axis)
-    warn_if_outliers_dominate(sets, inputs)
-    run = partial(_envelopes, options=options)
-    envelopes = run(narrowed(inputs, remove_offsets=True, trace_first=run))
+    envelopes = _checked_envelopes(sets, inputs, options)
 
     within = len(sets) == 1
     kendall_tau, discordant_fraction = _compare_orderings(envelopes.cka, envelopes.nbs, within)
@@ -147,6 +143,13 @@ def discrepancy(
         discordant_fraction=discordant_fraction,
         within=within,
     )
+
+
+def _checked_envelopes(sets: list[Layers], inputs: Inputs, options: CallOptions) -> Envelope:
+    run = partial(_envelopes, options=options)
+    refuse_before_reading(run, inputs)
+    warn_if_outliers_dominate(sets, inputs)
+    return run(narrowed(inputs, remove_offsets=True))
 
 
 @naming_the_memory_limit

@@ -14,14 +14,13 @@ from jaxtyping import Array, Float
 from jaxsim._analysis.resampling import keys_for
 from jaxsim._engine import CallOptions, Shuffles, scores
 from jaxsim._inputs.arrays import is_traced, to_numpy
-from jaxsim._inputs.checks import narrowed
 from jaxsim._inputs.groups import NO_GROUP, Groups
 from jaxsim._inputs.layers import Layers
 from jaxsim._inputs.rows import Inputs
 from jaxsim._linalg.basics import eps, safe_divide
 from jaxsim._measures.adapters import UserMeasure
 from jaxsim._measures.base import BaseMeasure
-from jaxsim._measures.checks import checked_measure
+from jaxsim._measures.checks import checked_measure, inputs_for
 from jaxsim._measures.registry import plain_options
 from jaxsim._results import pytree
 from jaxsim._warn import warn
@@ -187,7 +186,7 @@ def permuted_scores(
     """Return the observed scores of the checked layers, and then those under one permutation for each key."""
     measure = checked_measure(measure, sets, inputs, groups=groups)
     run = partial(scores, measure=measure, options=options, shuffles=Shuffles(keys, inputs.sequences, groups))
-    draws = run(narrowed(inputs, remove_offsets=measure.centred, trace_first=run))
+    draws = run(inputs_for(run, measure, sets, inputs))
     draws = draws.astype(inputs.dtype)  # A user's function may return a flag or a count.
     _warn_if_below_chance(draws, measure)
     return draws

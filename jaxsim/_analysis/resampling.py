@@ -16,7 +16,6 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsim._devices import Devices
 from jaxsim._engine import CallOptions, random_draws, scores
 from jaxsim._inputs.arrays import is_traced, to_numpy
-from jaxsim._inputs.checks import narrowed
 from jaxsim._inputs.groups import Groups
 from jaxsim._inputs.labels import is_integer
 from jaxsim._inputs.layers import Layers
@@ -24,7 +23,7 @@ from jaxsim._inputs.rows import Inputs
 from jaxsim._limits import naming_the_memory_limit
 from jaxsim._linalg.basics import safe_divide
 from jaxsim._measures.base import BaseMeasure
-from jaxsim._measures.checks import checked_measure
+from jaxsim._measures.checks import checked_measure, inputs_for
 from jaxsim._measures.knn import NeighbourMeasure
 from jaxsim._placement import unsharded
 from jaxsim._warn import warn
@@ -106,7 +105,7 @@ def subset_differences(
             )
         raise
     run = partial(_subset_differences, groups=groups, measure=measure, keys=keys, split=split, options=options)
-    return run(narrowed(inputs, remove_offsets=measure.centred, trace_first=run))
+    return run(inputs_for(run, measure, sets, inputs))
 
 
 @jax.jit

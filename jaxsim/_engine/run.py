@@ -15,7 +15,7 @@ from jaxsim._engine.host import stacked
 from jaxsim._engine.problem import CallOptions
 from jaxsim._engine.shuffles import Shuffles
 from jaxsim._inputs.arrays import is_traced
-from jaxsim._inputs.checks import checked_inputs, narrowed
+from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.dependence import warn_if_rows_are_repeated
 from jaxsim._inputs.groups import as_groups
 from jaxsim._inputs.layers import Layers, one_layer
@@ -27,7 +27,7 @@ from jaxsim._limits import naming_the_memory_limit
 from jaxsim._measures.adapters import UserMeasure, UserRows
 from jaxsim._measures.base import BaseMeasure, BreaksTies, GramMeasure
 from jaxsim._measures.bures import NBS, BuresDistance, with_refined_gap
-from jaxsim._measures.checks import checked_measure
+from jaxsim._measures.checks import checked_measure, inputs_for
 from jaxsim._measures.debiased import DebiasedCKA
 from jaxsim._measures.grouped import GroupedCKA
 from jaxsim._measures.heldout import HeldOutFit
@@ -72,7 +72,7 @@ def score_sets(
     measure = checked_measure(measure, sets, inputs, pairs=options.pairs, groups=as_groups(groups, sets[0], inputs))
     if isinstance(measure, DebiasedCKA) and groups is None and len(sets) == 2:
         warn_if_rows_are_repeated(sets, inputs)
-    inputs = narrowed(inputs, remove_offsets=measure.centred, trace_first=lambda x: scores(x, measure, options))
+    inputs = inputs_for(partial(scores, measure=measure, options=options), measure, sets, inputs)
     result = _run(inputs, measure, options, None)
     if result.tied_shares is not None and isinstance(measure, BreaksTies):
         pairs = options.pair_array(inputs.sizes, measure.symmetric)

@@ -20,6 +20,7 @@ from jaxsim._inputs.rows import Inputs, Layout, Shape
 from jaxsim._warn import warn
 
 _LARGE_COPY = 2**24  # entries. A smaller copy takes less time than a trace
+_LARGE_READ = 2**30  # entries. So does a smaller search for huge rows
 _LISTED = 30  # layers in a message
 
 
@@ -34,21 +35,23 @@ def checked_inputs(sets: list[Layers], mask: Any, reduce: str, feature_axis: int
     return Inputs(sides, mask, axes, layout, hardware_of(chain(*sides)))
 
 
-def narrowed(inputs: Inputs, *, remove_offsets: bool, trace_first: Callable[[Inputs], Any] | None = None) -> Inputs:
+def refuse_before_reading(run: Callable[[Inputs], Any], inputs: Inputs) -> None:
+    """Trace `run` if the host's layers would take long to copy or to read, so that work which cannot fit is refused."""
+    on_the_host = [x for x in chain(*inputs.sides) if isinstance(x, np.ndarray)]
+    read = sum(x.size for x in on_the_host)
+    copied = sum(x.size for x in on_the_host if loses_digits(x))
+    if read > _LARGE_READ or copied > _LARGE_COPY:
+        jax.eval_shape(run, inputs)
+
+
+def narrowed(inputs: Inputs, *, remove_offsets: bool) -> Inputs:
     """Copy the host arrays that hold more digits than the call computes in, such as float64 ones, to float32.
 
-    Args:
-        inputs: The checked inputs.
-        remove_offsets: Whether to subtract a typical row first, for a measure that ignores translation.
-        trace_first: The function that will take the result. Before a large copy it is traced, without running, so
-            that work which cannot fit is refused at once.
+    `remove_offsets` says whether to subtract a typical row first, for a measure that ignores translation.
     """
     warn_if_many_lengths(inputs)
-    copied = sum(x.size for x in chain(*inputs.sides) if loses_digits(x))
-    if not copied:
+    if not any(map(loses_digits, chain(*inputs.sides))):
         return inputs
-    if copied > _LARGE_COPY and trace_first is not None:
-        jax.eval_shape(trace_first, inputs)
     if remove_offsets:
         return without_offsets(inputs)[0]
     with np.errstate(over="ignore"):  # Masked rows may hold anything.

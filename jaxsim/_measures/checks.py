@@ -1,14 +1,15 @@
 """Checks the layers of a call against its measure, on the host, where their names are known."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import product
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from jax import lax
 
 from jaxsim._inputs.arrays import is_traced, to_numpy
+from jaxsim._inputs.checks import narrowed, refuse_before_reading
 from jaxsim._inputs.groups import Groups, groups_or_warning
 from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
 from jaxsim._inputs.layers import Layers
@@ -43,7 +44,6 @@ def checked_measure(
     halves: bool = False,
     groups: Groups | None = None,
     adds_mask: bool = False,
-    keeps_outliers: bool = True,
 ) -> BaseMeasure:
     """Refuse or warn of layers that do not suit the measure, and return the measure ready to run.
 
@@ -57,7 +57,6 @@ def checked_measure(
         halves: Whether each score sees only half of the samples.
         groups: The call's groups. A held-out measure leaves them out, and debiased CKA the pairs within them.
         adds_mask: Whether each score will get a mask, even if the call has none.
-        keeps_outliers: Whether huge rows will count, as they do everywhere but in the losses that leave them out.
     """
     if isinstance(measure, RowCosine):
         _require_equal_widths(measure, described(sets, inputs), pairs)
@@ -66,8 +65,6 @@ def checked_measure(
         warn_if_saturated(measure, described(sets, inputs), samples // 2 if halves else samples, halves, pairs)
     if not isinstance(measure, UserRows):  # A user's code may well take a matrix of distances.
         warn_if_square_matrices(sets)
-    if keeps_outliers:
-        warn_if_outliers_decide(measure, sets, inputs)
     if not measure.centred:
         warn_if_blurred(sets, inputs, measure.name)
     if isinstance(measure, UserMeasure):
@@ -81,6 +78,19 @@ def checked_measure(
     if isinstance(measure, DebiasedCKA) and groups is not None:
         return between_groups(groups)
     return measure
+
+
+def inputs_for(
+    run: Callable[[Inputs], Any], measure: BaseMeasure, sets: list[Layers], inputs: Inputs, keeps_outliers: bool = True
+) -> Inputs:
+    """Return the inputs narrowed for `run`. These steps read all of a layer, so work that cannot fit is refused first.
+
+    `keeps_outliers` says whether huge rows will count, as they do everywhere but in the losses that leave them out.
+    """
+    refuse_before_reading(run, inputs)
+    if keeps_outliers:
+        warn_if_outliers_decide(measure, sets, inputs)
+    return narrowed(inputs, remove_offsets=measure.centred)
 
 
 def warn_if_outliers_decide(measure: BaseMeasure, sets: list[Layers], inputs: Inputs) -> None:

@@ -145,9 +145,22 @@ def test_the_size_that_a_refusal_names_is_enough(name, derivative):
         assert planned(name, 2048, 768, 4, derivative=derivative, memory_limit=limit).entries * 4 <= limit
 
 
-@pytest.mark.parametrize("f", [jaxsim.rbf_cka, lambda x, y: jaxsim.gram.linear(x), lambda x, y: jaxsim.gram.rbf(x)])
-def test_a_job_is_refused_before_its_input_is_copied(f):
-    x = np.broadcast_to(np.float64(1), (10**7, 10**4))  # 400 GB as float32
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "f",
+    [
+        jaxsim.rbf_cka,
+        lambda x, y: jaxsim.gram.linear(x),
+        lambda x, y: jaxsim.gram.rbf(x),
+        lambda x, y: jaxsim.discrepancy([x], [y], memory_limit=2**20),
+        lambda x, y: jaxsim.stats.permutation_test(
+            *[x.reshape(1000, 10**4, -1)] * 2, key=jax.random.key(0), measure="rbf_cka", reduce="tokens"
+        ),
+    ],
+)
+def test_a_job_is_refused_before_its_input_is_read_or_copied(f, dtype, monkeypatch):
+    monkeypatch.setattr("jaxsim._inputs.huge_rows._uneven_stacks", lambda *_: pytest.fail("The layers were read."))
+    x = np.broadcast_to(dtype(1), (10**7, 10**4))  # 400 GB as float32
     with pytest.raises(ValueError, match="10,000,000 samples.* needs about"):
         f(x, x)
 
