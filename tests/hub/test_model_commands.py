@@ -104,7 +104,8 @@ def test_gpt2_against_bert():
     from transformers import AutoModel, AutoTokenizer
 
     names = "openai-community/gpt2", "google-bert/bert-base-uncased"
-    texts = [line.strip() for line in topics["types"].splitlines() if len(line) > 50][:24]
+    lines = (line.strip() for line in topics["types"].splitlines() if len(line) > 50)
+    texts = list(dict.fromkeys(lines))[:24]  # The reference takes each line for a group, so none may be a copy.
     write("texts.txt", texts)
     scores = np.array(result_of(f"compare {names[0]} {names[1]} --texts texts.txt")["values"])
     pairs = [(AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)) for name in names]
