@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from benchmarks.distillation.teacher import TEACHER_WIDTH
 from jaxsim import objectives
 
 
@@ -19,6 +20,8 @@ class Method:
         pairs: How many of the student's blocks are taught, counted from the last.
         whitening: The power of its spread by which each of the teacher's principal components is divided.
         width: The student's width.
+        truncated: Whether a projection aims only at as many principal components as the squared error does.
+        size_penalty: The fixed weight of the mean square of the student's layers, which is added too.
         mutual: Whether a second student of the same size takes the teacher's place, and is taught in turn.
     """
 
@@ -27,16 +30,23 @@ class Method:
     pairs: int = 1
     whitening: float = 0
     width: int = 128
+    truncated: bool = False
+    size_penalty: float = 0
     mutual: bool = False
+
+    @property
+    def target_width(self):
+        if self.loss == "squared error" or self.truncated or self.mutual:
+            return self.width
+        return TEACHER_WIDTH
 
     def targets(self, layers, spreads):
         """Return the teacher's layers as this method sees them, each scaled so that its mean variance is 1."""
-        components = self.width if self.loss == "squared error" else spreads.shape[-1]
         targets = []
-        for layer, spread in zip(layers, spreads[:, :components], strict=True):
+        for layer, spread in zip(layers, spreads[:, : self.target_width], strict=True):
             factors = spread**-self.whitening
             factors /= jnp.sqrt(jnp.mean((factors * spread) ** 2))
-            targets.append(layer[..., :components] * factors[None, None])
+            targets.append(layer[..., : self.target_width] * factors[None, None])
         return targets
 
     def init(self, student, targets):
@@ -61,7 +71,7 @@ class Method:
             return objectives.running_loss(state, layers, targets)
 
         if self.loss == "projection":
-            layers = [student.projection]
+            layers = student.projections
         if self.mutual:
             # Both students could lower a squared error by shrinking, so each is given a target of a fixed size.
             targets = [jax.nn.standardize(target) for target in targets]
@@ -75,6 +85,7 @@ SETTINGS = {
         "nothing": Method("nothing"),
         "probabilities": Method("probabilities"),
         "projection": Method("projection"),
+        "projection to components": Method("projection", truncated=True),
         "principal components": Method("squared error"),
         "alignment cka": Method("alignment", "cka"),
         "alignment nbs": Method("alignment", "nbs"),
@@ -82,10 +93,19 @@ SETTINGS = {
         "running nbs": Method("running", "nbs"),
     },
     "two pairs": {
+        "projection": Method("projection", pairs=2),
+        "projection to components": Method("projection", pairs=2, truncated=True),
         "principal components": Method("squared error", pairs=2),
         "running nbs": Method("running", "nbs", pairs=2),
     },
+    "size penalty": {
+        "nothing": Method("nothing", pairs=2, size_penalty=1 / 16),
+        "probabilities": Method("probabilities", pairs=2, size_penalty=1 / 16),
+        "projection": Method("projection", pairs=2, size_penalty=1 / 16),
+        "running nbs": Method("running", "nbs", pairs=2, size_penalty=1 / 16),
+    },
     "half-whitened": {
+        "projection": Method("projection", whitening=0.5),
         "principal components": Method("squared error", whitening=0.5),
         "running nbs": Method("running", "nbs", whitening=0.5),
     },

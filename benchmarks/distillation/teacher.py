@@ -6,6 +6,7 @@ import numpy as np
 
 LENGTH = 64
 VOCABULARY = 2048
+TEACHER_WIDTH = 768
 
 _NAME = "distilbert/distilgpt2"
 _BLOCKS = (1, 4)  # These teach the student's first block and its second.
@@ -20,7 +21,7 @@ class Lessons(NamedTuple):
     log_probabilities: np.ndarray
     """The teacher's prediction of each next token, over those ids."""
     layers: np.ndarray
-    """Of shape (2, sequences, LENGTH, 768): the teacher's two blocks, centred and on their principal axes."""
+    """Of shape (2, sequences, LENGTH, TEACHER_WIDTH): the teacher's two blocks, centred and on their principal axes."""
     spreads: np.ndarray
     """The standard deviation along each of those axes, from the largest down."""
 
@@ -56,7 +57,7 @@ def _run_the_teacher(steps, held_out):
     new_ids = np.minimum(np.argsort(commonest), VOCABULARY - 1)
 
     log_probabilities = np.empty((count, LENGTH, VOCABULARY), np.float16)
-    layers = np.empty((len(_BLOCKS), count, LENGTH, model.config.hidden_size), np.float32)
+    layers = np.empty((len(_BLOCKS), count, LENGTH, TEACHER_WIDTH), np.float32)
     for start in range(0, count, _BATCH_SIZE):
         batch = np.s_[start : start + _BATCH_SIZE]
         with torch.no_grad():

@@ -16,13 +16,14 @@ from benchmarks.distillation.teacher import LENGTH, VOCABULARY
 class Outputs(NamedTuple):
     logits: jax.Array
     layers: list[jax.Array]
-    projection: jax.Array
-    """A learned linear map of the last block's normalised output, to the width of its target."""
+    projections: list[jax.Array]
+    """A learned linear map of each taught block's normalised output, to the width of its target."""
 
 
 class Student(nn.Module):
     width: int
     target_width: int
+    pairs: int
 
     @nn.compact
     def __call__(self, ids):
@@ -33,7 +34,11 @@ class Student(nn.Module):
             x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
             layers.append(x)
         normed = nn.LayerNorm()(x)
-        return Outputs(nn.Dense(VOCABULARY)(normed), layers, nn.Dense(self.target_width)(normed))
+        logits = nn.Dense(VOCABULARY)(normed)
+        projections = [nn.Dense(self.target_width)(normed)]
+        if self.pairs == 2:
+            projections.insert(0, nn.Dense(self.target_width)(nn.LayerNorm()(layers[0])))
+        return Outputs(logits, layers, projections)
 
 
 def run(method, weight, seed, lessons, steps, held_out):
@@ -55,7 +60,7 @@ def run(method, weight, seed, lessons, steps, held_out):
 
 
 def _student(method):
-    return Student(method.width, method.width if method.mutual else 768)
+    return Student(method.width, method.target_width, method.pairs)
 
 
 def _task_loss(logits, tokens):
@@ -87,6 +92,8 @@ def _trained(method, weight, key, order, lessons):
         for state, output, teacher in zip(states, outputs, teachers, strict=True):
             added, state = method.apply(state, output, *teacher)
             total += _task_loss(output.logits, tokens) + weight * added
+            if method.size_penalty:
+                total += method.size_penalty * jnp.mean(jnp.stack(output.layers) ** 2)
             new_states.append(state)
         return total, new_states
 
