@@ -102,6 +102,7 @@ SETTINGS = {
         "nothing": Method("nothing", pairs=2, size_penalty=1 / 16),
         "probabilities": Method("probabilities", pairs=2, size_penalty=1 / 16),
         "projection": Method("projection", pairs=2, size_penalty=1 / 16),
+        "projection to components": Method("projection", pairs=2, truncated=True, size_penalty=1 / 16),
         "running nbs": Method("running", "nbs", pairs=2, size_penalty=1 / 16),
     },
     "half-whitened": {
