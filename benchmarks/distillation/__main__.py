@@ -22,7 +22,7 @@ _SEEDS = (1, 2, 3, 4)
 
 
 def best_weight(loss_at):
-    """Walk from the first weight, by a constant factor, to one whose loss is below that of both its neighbours."""
+    """Walk from the first weight, by a constant factor, until no neighbour within the range has a lower loss."""
     lowest, highest = _WEIGHT_RANGE
     weight = _FIRST_WEIGHT
     for factor in (_FACTOR, 1 / _FACTOR):
@@ -50,9 +50,10 @@ class Experiment:
             if wanted.items() <= record.items():
                 return record["task loss"]
         figures = run(SETTINGS[setting][name], weight, seed, self.lessons, self.steps, self.parts[part])
+        record = wanted | {figure: round(value, 4) for figure, value in figures.items()}
         with self.path.open("a") as file:
-            print(json.dumps(wanted | {figure: round(value, 4) for figure, value in figures.items()}), file=file)
-        return round(figures["task loss"], 4)
+            print(json.dumps(record), file=file)
+        return record["task loss"]
 
     def report(self, setting, name):
         weight = 0.0

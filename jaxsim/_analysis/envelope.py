@@ -11,8 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxsim._devices import Devices
 from jaxsim._engine import CallOptions, RowSource, pair_sums
-from jaxsim._inputs.checks import checked_inputs, narrowed, refuse_before_reading
-from jaxsim._inputs.huge_rows import warn_if_outliers_dominate
+from jaxsim._inputs.checks import checked_inputs
 from jaxsim._inputs.layers import Layers, layer_sets, one_layer
 from jaxsim._inputs.pairs import all_pairs, as_matrix
 from jaxsim._inputs.rows import Inputs, Reduce, x_and_y
@@ -20,6 +19,7 @@ from jaxsim._limits import check_limit, naming_the_memory_limit
 from jaxsim._measures.base import BaseMeasure, Sums
 from jaxsim._measures.bounds import Envelope, envelope_of, participation
 from jaxsim._measures.bures import NBS
+from jaxsim._measures.checks import inputs_for
 from jaxsim._measures.cka import CKA
 from jaxsim._measures.sqrt_cka import SqrtCKA
 from jaxsim._placement import local_rows, on_devices, unsharded
@@ -147,9 +147,7 @@ def discrepancy(
 
 def _checked_envelopes(sets: list[Layers], inputs: Inputs, options: CallOptions) -> Envelope:
     run = partial(_envelopes, options=options)
-    refuse_before_reading(run, inputs)
-    warn_if_outliers_dominate(sets, inputs)
-    return run(narrowed(inputs, remove_offsets=True))
+    return run(inputs_for(run, CKA(), sets, inputs))  # NBS and sqrt_cka take their inputs as CKA does.
 
 
 @naming_the_memory_limit
