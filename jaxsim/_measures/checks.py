@@ -80,16 +80,10 @@ def checked_measure(
     return measure
 
 
-def inputs_for(
-    run: Callable[[Inputs], Any], measure: BaseMeasure, sets: list[Layers], inputs: Inputs, keeps_outliers: bool = True
-) -> Inputs:
-    """Return the inputs narrowed for `run`. These steps read all of a layer, so work that cannot fit is refused first.
-
-    `keeps_outliers` says whether huge rows will count, as they do everywhere but in the losses that leave them out.
-    """
+def inputs_for(run: Callable[[Inputs], Any], measure: BaseMeasure, sets: list[Layers], inputs: Inputs) -> Inputs:
+    """Return the inputs narrowed for `run`. These steps read all of a layer, so what cannot fit is refused first."""
     refuse_before_reading(run, inputs)
-    if keeps_outliers:
-        warn_if_outliers_decide(measure, sets, inputs)
+    warn_if_outliers_decide(measure, sets, inputs)
     return narrowed(inputs, remove_offsets=measure.centred)
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxsim._devices import Devices
 from jaxsim._engine import CallOptions, scores
 from jaxsim._inputs.arrays import AnyArray
-from jaxsim._inputs.checks import checked_inputs
+from jaxsim._inputs.checks import checked_inputs, narrowed, refuse_before_reading
 from jaxsim._inputs.layers import Layers, one_layer
 from jaxsim._inputs.leaves import refuse_detaching
 from jaxsim._inputs.mistakes import warn_if_mask_holds_weights
@@ -25,7 +25,6 @@ from jaxsim._measures.base import BaseMeasure
 from jaxsim._measures.checks import (
     checked_measure,
     described,
-    inputs_for,
     ready_for_moments,
     warn_if_outliers_decide,
     warn_if_saturated,
@@ -123,10 +122,13 @@ def pair_scores(
         per_example=per_example,
         adds_mask=drops_outliers,
     )
+    scores_of = partial(_batch_scores, measure=measure, options=options, per_example=per_example)
+    refuse_before_reading(scores_of, inputs)
     if drops_outliers:
         inputs = _without_outliers(inputs, pairs or ((0, 0),), weights, options.axis_name)
-    scores_of = partial(_batch_scores, measure=measure, options=options, per_example=per_example)
-    return scores_of(inputs_for(scores_of, measure, sets, inputs, keeps_outliers=not drops_outliers))
+    else:
+        warn_if_outliers_decide(measure, sets, inputs)
+    return scores_of(narrowed(inputs, remove_offsets=measure.centred))
 
 
 def mean_loss(

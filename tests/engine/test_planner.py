@@ -153,6 +153,7 @@ def test_the_size_that_a_refusal_names_is_enough(name, derivative):
         lambda x, y: jaxsim.gram.linear(x),
         lambda x, y: jaxsim.gram.rbf(x),
         lambda x, y: jaxsim.discrepancy([x], [y], memory_limit=2**20),
+        lambda x, y: objectives.alignment_loss([x], [y], measure="rbf_cka"),
         lambda x, y: jaxsim.stats.permutation_test(
             *[x.reshape(1000, 10**4, -1)] * 2, key=jax.random.key(0), measure="rbf_cka", reduce="tokens"
         ),
