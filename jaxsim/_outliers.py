@@ -51,7 +51,8 @@ def outliers(
 
     Returns:
         Booleans in the shape of a layer without its features. They are true where a row counts and is an outlier. To
-        leave those rows out of a score, pass `mask=~result`, or `mask & ~result` beside a mask for padding.
+        leave those rows out of a score, pass `mask=~result`, or `mask & ~result` beside a mask for padding. If that
+        mask is a tensor, convert the result first, with `torch.from_dlpack`.
 
     Raises:
         ValueError: If `factor` is not above 1, or if the layers and the mask differ in their samples or positions.

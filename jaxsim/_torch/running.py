@@ -20,7 +20,7 @@ class RunningLoss(torch.nn.Module):
     follows the layers to their device. Batches may have any length: they are padded to a few sizes.
 
     In `eval()`, a call returns the loss that a training step would, and leaves the state as it is. That loss mostly
-    describes the recent training batches. To score held-out batches alone, give them to a new `RunningLoss`.
+    describes the recent training batches. To score held-out batches alone, use `streaming.accumulate`.
 
     Args:
         group: A process group, such as `torch.distributed.group.WORLD`, over whose ranks the rows are pooled, as in
