@@ -6,6 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.ticker import LogLocator
 
 
 def ratios(records):
@@ -30,7 +31,9 @@ def chart(found, device):
         ax.text(1.08 * max(high[i], 1), i, f"{ratio:.1f} x", va="center", size=9)
     ax.axvline(1, color="black", linewidth=0.8)
     ax.set(xscale="log", xlim=(low.min() / 1.5, 2 * high.max()), xlabel="the peer's time over jaxsim's", title=device)
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     ax.xaxis.set_major_formatter("{x:g}")
+    ax.minorticks_off()
     ax.tick_params(axis="y", labelsize=8)
     return figure
 
